@@ -1,0 +1,69 @@
+"""A scheme's bias, and the steps that it takes to bring it within a tolerance."""
+
+import bisect
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ..inputs import MAX_STEPS, Numbers, as_fraction, as_state
+from ..schedules.base import Schedule, as_save_times
+from ..solver.scheme import make_scheme, unsteppable_error
+from ..solver.solvers import Solver, name_of, require_one_step
+
+# Save times split steps, so bias does not fall steadily at first. Try every count up to here.
+_EXHAUSTIVE = 1024
+_BATCH = 128
+_CAPACITIES = (2**13, 2**16, 2**19, 2**22, MAX_STEPS)
+
+
+def relative_bias(
+    mean_error: Float[Any, "..."], variance: Float[Any, "..."], exact_variance: Float[Any, "..."]
+) -> Float[np.ndarray, "2 ..."]:
+    """The errors of the mean and of the std, in units of the exact σ. Both are 0 where σ = 0."""
+    sigma = np.sqrt(exact_variance)
+    errors = np.stack(np.broadcast_arrays(mean_error, np.sqrt(variance) - sigma))
+    return errors / np.where(sigma > 0, sigma, np.inf)
+
+
+def steps_needed(
+    schedule: Schedule, solver: Solver, ts: Numbers, *, tolerance: float, x0: Numbers = 1.0
+) -> int:
+    """The fewest steps that put the mean within `tolerance`·σ, and the std within that fraction
+    of σ, at every time in `ts`. Past 1,024 steps it bisects, which assumes that bias keeps falling.
+    """
+    require_one_step(solver)
+    tolerance = as_fraction(tolerance, "tolerance")
+    magnitude = np.abs(as_state(x0, dtype=np.float64)).max()
+    times = as_save_times(schedule, ts, np.float64)
+
+    def within(counts: Int[np.ndarray, " n"], capacity: int) -> np.ndarray:
+        gain, variance, steppable = map(np.asarray, _laws(schedule, solver, times, counts, capacity))
+        if not steppable.any():
+            raise unsteppable_error(schedule, times, solver)
+        bias = relative_bias((gain - alpha) * magnitude, variance, exact_variance)
+        return np.abs(bias).max(axis=(0, 2)) <= tolerance
+
+    with jax.enable_x64(True), np.errstate(invalid="ignore"):
+        alpha, exact_variance = np.asarray(schedule.alpha(times)), np.asarray(schedule.variance(times))
+        for counts in np.arange(1, _EXHAUSTIVE + 1).reshape(-1, _BATCH):
+            if (enough := within(counts, _EXHAUSTIVE)).any():
+                return int(counts[enough.argmax()])
+        capacity = next((c for c in _CAPACITIES if within(np.array([c]), c)[0]), None)
+        if capacity is None:
+            raise ValueError(
+                f"{name_of(solver)} does not reach a tolerance of {tolerance:g} in {MAX_STEPS:,} "
+                "steps. Loosen it, or use a solver of higher order or Exact()."
+            )
+        return bisect.bisect_left(
+            range(capacity), True, _EXHAUSTIVE + 1, key=lambda n: within(np.array([n]), capacity)[0]
+        )
+
+
+@eqx.filter_jit
+def _laws(
+    schedule: Schedule, solver: Solver, ts: Array, counts: Int[Array, " n"], capacity: int
+) -> tuple[Array, ...]:
+    return jax.vmap(lambda steps: make_scheme(schedule, solver, ts, steps, capacity)[1:])(counts)

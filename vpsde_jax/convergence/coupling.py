@@ -1,0 +1,78 @@
+"""A solver's steps and the true solution's, as tables on the same Brownian motion.
+
+On a step of length h, with u = (s - t₀)/h and f(s) = e^(γ(s) - γ(t₁)) √β(s), the true noise is
+∫f dw = pW + qH + rZ. Here p and q project f onto 1 and ½ - u, r is what is left, and Z is an
+independent normal. Call these functions in float64.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..schedules.base import Schedule
+from ..schedules.quadrature import gauss, graded_mesh
+from ..solver.solvers import Exact, Solver
+from ..solver.table import start_coefficients, step_coefficients
+
+# Growth, then the factors on the standard normals behind W, H and Z. Column 0 is the start.
+Table = Float[np.ndarray, "4 rows"]
+
+_CHUNK = 4096  # Every step count is computed in pieces of this size, so all share one compilation.
+_NODES = 5
+
+
+def coupled_tables(schedule: Schedule, solver: Solver, t: float, steps: int) -> tuple[Table, Table]:
+    """The solver's table and the true one, for `steps` equal steps to `t`."""
+    grid = np.arange(steps + 1) / steps * t
+    start = np.asarray(_start(schedule, jnp.float64))
+
+    def table(rows: Float[np.ndarray, "columns steps"]) -> Table:
+        result = np.zeros((4, steps + 1))
+        result[:2, 0], result[: len(rows), 1:] = start, rows
+        return result
+
+    scheme = table(_in_chunks(_steps, (schedule, solver), grid[:-1], grid[1:]))
+    # Exact() stands for the true solution itself.
+    return scheme, scheme if isinstance(solver, Exact) else table(_true_steps(schedule, grid))
+
+
+def _true_steps(schedule: Schedule, grid: Float[np.ndarray, " nodes"]) -> Float[np.ndarray, "4 steps"]:
+    # Panels end at every knot, so that f is smooth on each.
+    knots = np.asarray(schedule.knots)
+    edges = np.unique(np.concatenate([grid, knots[knots < grid[-1]], graded_mesh() * grid[-1]]))
+    step = np.searchsorted(grid, edges[:-1], side="right") - 1
+    first_panels = np.searchsorted(edges, grid[:-1])
+    nodes, weights = (rule[:, None] for rule in gauss(_NODES))
+    widths, h = np.diff(edges), np.diff(grid)
+
+    def integral(values: Float[np.ndarray, "nodes panels"]) -> Float[np.ndarray, " steps"]:
+        return np.add.reduceat(widths * np.sum(weights * values, axis=0), first_panels)
+
+    f = _in_chunks(_integrand, (schedule,), edges[:-1], widths, grid[step + 1])
+    tilt = 0.5 - (edges[:-1] - grid[step] + nodes * widths) / h[step]
+    p, q = integral(f) / h, 12 * integral(f * tilt) / h
+    # Found by subtraction, r² would be negative on half the steps.
+    r_squared = integral((f - p[step] - q[step] * tilt) ** 2)
+    growth = np.expm1(-_in_chunks(type(schedule).gamma_between, (schedule,), grid[:-1], grid[1:]))
+    return np.stack([growth, p * np.sqrt(h), q * np.sqrt(h / 12), np.sqrt(r_squared)])
+
+
+_start = eqx.filter_jit(start_coefficients)
+_steps = eqx.filter_jit(step_coefficients)
+
+
+@eqx.filter_jit
+def _integrand(schedule: Schedule, starts: Array, widths: Array, step_ends: Array) -> Array:
+    s = starts + gauss(_NODES)[0][:, None] * widths
+    return jnp.exp(-schedule.gamma_between(s, step_ends)) * jnp.sqrt(schedule.beta(s))
+
+
+def _in_chunks(function: Callable[..., Array], shared: tuple[Any, ...], *columns: np.ndarray) -> np.ndarray:
+    length = len(columns[0])
+    chunks = (np.pad(c, (0, -length % _CHUNK), "edge").reshape(-1, _CHUNK) for c in columns)
+    results = [function(*shared, *chunk) for chunk in zip(*chunks, strict=True)]
+    return np.concatenate(results, axis=-1)[..., :length]

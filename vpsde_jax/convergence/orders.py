@@ -1,0 +1,68 @@
+"""An order of convergence, or the reason why a slope would mislead."""
+
+import dataclasses
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+Status = Literal["asymptotic", "not yet asymptotic", "unstable", "at rounding", "in the noise", "exact"]
+
+_SETTLED = 0.1
+_PRECISE = 0.03  # The largest standard error of an order that is worth quoting.
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """`value` is NaN unless the status is "asymptotic". `local` is between neighbouring counts."""
+
+    value: float
+    status: Status
+    local: Float[np.ndarray, " counts-1"]
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}" if self.status == "asymptotic" else self.status
+
+
+def estimate_order(
+    steps: Int[np.ndarray, " counts"],
+    errors: Float[np.ndarray, " counts"],
+    standard_errors: Float[np.ndarray, " counts"],
+    rounding: float,
+    unstable: Bool[np.ndarray, " counts"],
+) -> Order:
+    """The slope at the finest step counts that show one, if it has stopped changing."""
+    excuses: dict[Status, np.ndarray] = {
+        "unstable": unstable | ~np.isfinite(errors),
+        "at rounding": errors <= rounding,
+        "in the noise": errors <= 4 * standard_errors,
+    }
+    unusable = np.any(list(excuses.values()), axis=0)
+    errors = np.where(unusable, np.nan, errors)
+    log_steps, log_errors, log_noise = np.log(steps), np.log(errors), standard_errors / errors
+
+    def slope(coarse: int, fine: int) -> tuple[float, float]:
+        span = log_steps[fine] - log_steps[coarse]
+        noise = np.hypot(log_noise[coarse], log_noise[fine])
+        return (log_errors[coarse] - log_errors[fine]) / span, noise / span
+
+    local = -np.diff(log_errors) / np.diff(log_steps)
+    pairs = ((i, j) for j in reversed(range(len(steps))) for i in reversed(range(j)))
+    pair = next((pair for pair in pairs if slope(*pair)[1] <= _PRECISE), None)
+    if pair is None or excuses["unstable"][-1]:
+        last = np.flatnonzero(unusable)[-1:]
+        status = next((name for name, mask in excuses.items() if mask[last].any()), "in the noise")
+        return Order(np.nan, status, local)
+
+    value, noise = slope(*pair)
+    # How far the other local orders, from one before the pair on, are from it beyond their noise.
+    others = [slope(i, i + 1) for i in range(max(pair[0] - 1, 0), len(local)) if (i, i + 1) != pair]
+    drifts = [abs(other - value) - 3 * (spread + noise) for other, spread in others if other == other]
+    drift = max(drifts, default=_SETTLED)
+    doublings = min(1, (log_steps[pair[1]] - log_steps[max(pair[0] - 1, 0)]) / np.log(4))
+    # Orders are multiples of ½ unless β is singular, so any other slope must be very steady.
+    familiar = abs(value - round(2 * value) / 2) <= _SETTLED
+    steady = drift <= _SETTLED if familiar else noise == 0 and drift <= doublings * _SETTLED / 10
+    if steady and value > 0.25:
+        return Order(float(value), "asymptotic", local)
+    return Order(np.nan, "not yet asymptotic", local)

@@ -1,0 +1,31 @@
+"""What a step count costs in time."""
+
+import functools
+import timeit
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from ..schedules.base import Schedule
+from ..schedules.default_times import usable_end
+from ..solver.simulate import simulate
+from ..solver.solvers import Solver
+
+
+def seconds(
+    schedule: Schedule,
+    solver: Solver,
+    steps: Sequence[int],
+    *,
+    paths: int = 16_384,
+    t: float | None = None,
+) -> Float[np.ndarray, " counts"]:
+    """The warm wall time of `simulate` at each step count: the best of three calls after the first."""
+    ts, key = [usable_end(schedule) if t is None else t], jax.random.key(0)
+
+    def run(count: int) -> None:
+        simulate(schedule, 1.0, ts, key=key, paths=paths, steps=count, solver=solver).block_until_ready()
+
+    return np.array([min(timeit.repeat(functools.partial(run, n), number=1, repeat=4)) for n in steps])

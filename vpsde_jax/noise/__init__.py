@@ -1,0 +1,1 @@
+"""Standard normals addressed by key, draw number and coordinate."""

@@ -1,0 +1,1 @@
+"""Noise schedules: γ(t), and everything that follows from it."""

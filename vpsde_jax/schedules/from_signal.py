@@ -1,0 +1,90 @@
+"""Schedules from the signal that is left at each time, with β by differentiation."""
+
+import abc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from ..inputs import first_index
+from ..numerics import epsilon, moved_to, nan_unless
+from .base import elementwise
+from .quadrature import graded_mesh, sharpened
+from .user_function import UserSchedule
+
+_ROUNDING = 1e-6  # A fall in γ or a negative β this small comes from fn's own arithmetic.
+
+
+class _FromSignal(UserSchedule):
+    @abc.abstractmethod
+    def _gamma_of(self, value: Array) -> Array:
+        """γ from fn's value."""
+
+    @elementwise
+    def beta(self, t: Array) -> Array:
+        _, beta = self._gamma_and_beta(t)
+        return nan_unless(beta >= -_ROUNDING, jnp.where(beta < 0, 0, beta))
+
+    @elementwise
+    def gamma(self, t: Array) -> Array:
+        gamma, _ = self._gamma_and_beta(t)
+        return nan_unless(gamma >= -_ROUNDING, jnp.where(gamma < 0, 0, gamma))
+
+    def _gamma_and_beta(self, t: Array) -> tuple[Array, Array]:
+        # At the very ends a sound formula can give 0·∞ or the log of -1e-8, so stay just inside.
+        eps = epsilon(t)
+        inside = moved_to(t, jnp.clip(t, eps**2.2 * self.t_max, (1 - 2 * eps) * self.t_max))
+        gamma, slope = jax.jvp(
+            lambda time: self._gamma_of(self._evaluate(time)), (inside,), (jnp.ones_like(t),)
+        )
+        # A slope that changes γ noticeably within one rounding of t is infinite.
+        singular = (jnp.abs(slope) * self.t_max * eps > 0.02) | jnp.isposinf(gamma)
+        gamma = jnp.where(singular & (t > inside), jnp.inf, gamma)
+        gamma = jnp.where((t == 0) & (jnp.abs(gamma) < eps**1.5), 0, gamma)
+        return gamma, jnp.where(singular, jnp.inf, 2 * slope)
+
+    def _check_values(self) -> None:
+        times = graded_mesh(2**16) * self.t_max
+        gamma, beta = map(np.asarray, eqx.filter_jit(_FromSignal._gamma_and_beta)(self, times))
+        with np.errstate(invalid="ignore"):
+            rises = np.append(np.diff(gamma), 0)
+            smooth_rises = np.append(np.diff(times) * np.maximum(beta[:-1], beta[1:]), 0)
+        faults = {
+            "is NaN or leaves [0, 1]": ~(gamma >= -_ROUNDING),
+            "rises, which is a negative β,": (beta < -_ROUNDING) | (rises < -_ROUNDING),
+            "jumps or has no derivative": np.isnan(beta) | (rises > smooth_rises + _ROUNDING),
+        }
+        for fault, where in faults.items():
+            if where.any():
+                raise ValueError(
+                    f"The ᾱ of {self} {fault} at t = {times[first_index(where)]:.6g}. It must fall "
+                    "continuously within [0, 1]. For a table, use Discrete.from_alphas_cumprod."
+                )
+
+
+class FromAlphaBar(_FromSignal):
+    """ᾱ = fn(t). If ᾱ(0) < 1, a path starts with a draw from the marginal at 0."""
+
+    def _gamma_of(self, value: Array) -> Array:
+        return -jnp.log(value) / 2
+
+    @elementwise
+    def gamma(self, t: Array) -> Array:
+        # An ᾱ near 1 has lost the digits of 1 - ᾱ, but its derivative has not.
+        zero = jnp.zeros_like(t)
+        start, end = super().gamma(jnp.stack([zero, t]))
+        return start + sharpened(self.beta, zero, t, end - start, jnp.full_like(t, 2 * epsilon(t)))
+
+    @elementwise
+    def gamma_between(self, s: Array, t: Array) -> Array:
+        estimate = super().gamma_between(s, t)
+        return sharpened(self.beta, s, t, estimate, jnp.full_like(t, 4 * epsilon(t)))
+
+
+class FromLogSNR(_FromSignal):
+    """log(ᾱ/(1 - ᾱ)) = fn(t). If fn(0) is finite, a path starts with a draw from the marginal."""
+
+    def _gamma_of(self, value: Array) -> Array:
+        return jax.nn.softplus(-value) / 2

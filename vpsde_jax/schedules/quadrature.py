@@ -1,0 +1,57 @@
+"""Gauss rules, and a mesh of panels on which they integrate a schedule's functions."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from numpy.polynomial import legendre
+
+Rule = tuple[Float[np.ndarray, " nodes"], Float[np.ndarray, " nodes"]]
+Integrand = Callable[[Float[Array, "..."]], Float[Array, "..."]]
+
+
+def gauss(count: int) -> Rule:
+    """Gauss-Legendre nodes and weights on [0, 1]."""
+    nodes, weights = legendre.leggauss(count)
+    return (nodes + 1) / 2, weights / 2
+
+
+def lobatto(count: int) -> Rule:
+    """Gauss-Lobatto nodes, which include both ends, and weights on [0, 1]."""
+    polynomial = legendre.Legendre.basis(count - 1)
+    nodes = np.concatenate([[-1], np.real(polynomial.deriv().roots()), [1]])
+    return (nodes + 1) / 2, 1 / (count * (count - 1) * polynomial(nodes) ** 2)
+
+
+def graded_mesh(panels: int = 1024) -> Float[np.ndarray, " edges"]:
+    """Equal panels on [0, 1], halved again and again toward the ends, where β may be steep."""
+    halvings = 2.0 ** -np.arange(1, 31) / panels
+    return np.sort(np.concatenate([np.linspace(0, 1, panels + 1), halvings, 1 - halvings[:12]]))
+
+
+def integrate(
+    function: Integrand, start: Float[Array, "*n"], end: Float[Array, "*n"], rule: Rule
+) -> Float[Array, "*n"]:
+    """One application of `rule` to each interval."""
+    width = end - start
+    # Nodes lead, since a short trailing axis would not vectorise.
+    nodes, weights = (jnp.asarray(x, width.dtype).reshape(-1, *[1] * width.ndim) for x in rule)
+    return width * jnp.sum(weights * function(start + nodes * width), axis=0)
+
+
+def sharpened(
+    beta: Integrand,
+    start: Float[Array, "*n"],
+    end: Float[Array, "*n"],
+    estimate: Float[Array, "*n"],
+    rounding: Float[Array, "*n"],
+) -> Float[Array, "*n"]:
+    """½∫β, given an `estimate` of it whose digits below `rounding` were lost to cancellation.
+
+    Quadrature restores them on a short, smooth interval. Anywhere else it disagrees with the
+    estimate, which then stands.
+    """
+    integral = integrate(beta, start, end, gauss(4)) / 2
+    agrees = jnp.isfinite(estimate) & (jnp.abs(integral - estimate) <= rounding)
+    return jnp.where(agrees, integral, estimate)

@@ -1,0 +1,1 @@
+"""The SDE on diffrax: one path through `diffeqsolve`, or many through a fused kernel."""

@@ -1,0 +1,134 @@
+"""One path, through `diffrax.diffeqsolve`."""
+
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ..inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced, require_memory
+from ..noise.source import Stream
+from ..numerics import nan_unless, safe_sqrt
+from ..schedules.base import Schedule, as_save_times
+from .brownian import GridBrownianPath
+from .grid import make_grid
+from .integrate import integrate_on_grid
+from .resolution import require_resolved, unresolved
+from .scheme import can_step, unsteppable_error
+from .solvers import Solver, levy_area_of, name_of, require_fixed_step, require_solver
+from .table import start_coefficients
+from .terms import Forward, make_terms
+
+_MAX_ADAPTIVE_STEPS = 2**20
+
+
+def solve_path(
+    schedule: Schedule,
+    x0: Numbers,
+    ts: Numbers,
+    *,
+    key: PRNGKeyArray,
+    steps: int = 1000,
+    solver: Solver = diffrax.Euler(),
+    stepsize_controller: diffrax.AbstractAdaptiveStepSizeController | None = None,
+) -> Float[Array, "times *shape"]:
+    """One path from `x0`, saved at `ts`.
+
+    With a `stepsize_controller`, `steps` sets only the first step, and the noise comes from a
+    `diffrax.VirtualBrownianTree`, so the path differs from the fixed-step one.
+    """
+    x0 = as_state(x0)
+    ts = as_save_times(schedule, ts, x0.dtype)
+    steps = as_count(steps, "steps", MAX_STEPS)
+    require_memory((len(ts), *x0.shape), x0.dtype, "Save fewer times.")
+    if stepsize_controller is None:
+        require_fixed_step(solver)
+    else:
+        _require_adaptive(solver, stepsize_controller)
+    steppable, magnitude, std = _limits(schedule, x0, ts, steps, solver)
+    if not is_traced(steppable) and not steppable:
+        raise unsteppable_error(schedule, ts, solver)
+    require_resolved(magnitude, std, x0.dtype, ts)
+    return _solve_path(schedule, x0, ts, as_key(key), steps, solver, stepsize_controller)
+
+
+def _require_adaptive(solver: Solver, controller: Any) -> None:
+    require_solver(solver)
+    if not isinstance(controller, diffrax.AbstractAdaptiveStepSizeController):
+        raise ValueError(
+            "stepsize_controller must be adaptive, such as diffrax.PIDController. For fixed "
+            "steps, leave it out and pass steps."
+        )
+    if not isinstance(solver, diffrax.AbstractAdaptiveSolver):
+        raise ValueError(
+            f"{name_of(solver)} has no error estimate for a stepsize_controller to use. Pass "
+            "solver=diffrax.Heun() or diffrax.ShARK()."
+        )
+
+
+@eqx.filter_jit
+def _limits(
+    schedule: Schedule, x0: Array, ts: Array, steps: int, solver: Solver
+) -> tuple[Array, Array, Array]:
+    # This route steps the whole state, so its roundings add up over the steps taken.
+    taken = jnp.where(ts > 0, ts / ts[-1], 0) * steps
+    magnitude = schedule.alpha(ts) * jnp.max(jnp.abs(x0)) * jnp.sqrt(jnp.maximum(1, taken / 12))
+    return can_step(schedule, ts, solver), magnitude, safe_sqrt(schedule.variance(ts))
+
+
+@eqx.filter_jit
+def _solve_path(
+    schedule: Schedule,
+    x0: Array,
+    ts: Array,
+    key: PRNGKeyArray,
+    steps: int,
+    solver: Solver,
+    controller: Any,
+) -> Array:
+    grid = make_grid(ts, steps, steps)
+    path = GridBrownianPath(grid.times, x0.shape, key, levy_area_of(solver))
+    growth, noise = start_coefficients(schedule, x0.dtype)
+    x = x0 + (growth * x0 + noise * path.normal(Stream.INCREMENT, jnp.zeros((), jnp.int32)))
+    if controller is None:
+        states = integrate_on_grid(Forward(schedule), solver, grid, x, path)
+    else:
+        states = _integrate_adaptively(schedule, x, ts, key, steps, solver, controller)
+    steppable, magnitude, std = _limits(schedule, x0, ts, steps, solver)
+    return nan_unless(steppable & ~jnp.any(unresolved(magnitude, std, x0.dtype)), states)
+
+
+def _integrate_adaptively(
+    schedule: Schedule,
+    x: Array,
+    ts: Array,
+    key: PRNGKeyArray,
+    steps: int,
+    solver: Solver,
+    controller: Any,
+) -> Array:
+    start = jnp.zeros_like(ts[-1])
+    horizon = jax.lax.stop_gradient(jnp.where(ts[-1] > 0, ts[-1], 1))
+    tree = diffrax.VirtualBrownianTree(
+        start,
+        horizon,
+        tol=horizon / _MAX_ADAPTIVE_STEPS,
+        shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
+        key=key,
+        levy_area=levy_area_of(solver),
+    )
+    return diffrax.diffeqsolve(
+        make_terms(tree.evaluate),
+        solver,
+        t0=start,
+        t1=ts[-1],
+        dt0=jnp.where(ts > 0, ts, horizon).min(initial=jnp.inf).clip(max=horizon / steps),
+        y0=x,
+        args=(Forward(schedule), (start, ts[-1])),
+        saveat=diffrax.SaveAt(ts=ts),
+        # Interpolating to a save time would lose variance.
+        stepsize_controller=diffrax.ClipStepSizeController(controller, step_ts=ts),
+        max_steps=_MAX_ADAPTIVE_STEPS,
+    ).ys

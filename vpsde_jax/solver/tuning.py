@@ -1,0 +1,27 @@
+"""How the kernel divides its work. No choice here changes a path by more than rounding."""
+
+import jax
+
+from ..noise.source import BLOCK
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def rows_per_turn(rows: int, saves: int) -> int:
+    """How many steps one turn of the loop fuses. Each save wastes part of a turn."""
+    steps_per_save = (rows - saves) / saves
+    if steps_per_save < 2:
+        return 1
+    if _on_cpu():
+        return BLOCK
+    # An accelerator pays for every launch, and for every trip of the state through memory.
+    return next(width for width in (32, 16, 8, BLOCK) if width <= max(steps_per_save, BLOCK))
+
+
+def tile_paths(paths: int, times: int, size: int) -> int:
+    """How many paths to run at once, in equal tiles. This bounds the memory beside the output."""
+    lanes, saved = (2**17, 2**22) if _on_cpu() else (2**24, 2**28)
+    tiles = -(-paths // max(1, min(lanes, saved // times) // size))
+    return -(-paths // tiles)
