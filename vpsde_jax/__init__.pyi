@@ -1,5 +1,6 @@
 from . import convergence as convergence
 from . import ddpm as ddpm
+from . import plot as plot
 from . import reverse as reverse
 from . import verify as verify
 from .closed_form import Gaussian as Gaussian

@@ -132,7 +132,9 @@ def _paired(schedule: Schedule, states: dict[str, Any], times: dict[str, Any]) -
     dtype = float_dtype(*states.values(), *times.values())
     xs = [as_state(x, name, dtype) for name, x in states.items()]
     ts = [as_schedule(schedule).checked_times(t, name, dtype) for name, t in times.items()]
-    shape = max((x.shape for x in xs if x.ndim), default=max((t.shape for t in ts), key=len), key=len)
+    shape = max(
+        (x.shape for x in xs if x.ndim), default=max((t.shape for t in ts), key=len), key=len
+    )
     states_fit = all(x.shape in ((), shape) for x in xs)
     times_fit = all(
         t.ndim <= len(shape) and all(n in (1, m) for n, m in zip(t.shape, shape, strict=False))

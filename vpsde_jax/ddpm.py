@@ -58,7 +58,9 @@ def discretize(
     with jax.enable_x64(True):
         if rule == "exact":
             # The first entry also takes any noise that is there at t = 0.
-            decays = np.append(schedule.gamma(times[0]), schedule.gamma_between(times[:-1], times[1:]))
+            decays = np.append(
+                schedule.gamma(times[0]), schedule.gamma_between(times[:-1], times[1:])
+            )
             return Discrete(-np.expm1(-2 * decays))
         betas = np.asarray(schedule.beta(times)) * times[0]
         if not (betas < 1).all():
@@ -79,7 +81,9 @@ def gap(discrete: Discrete, continuous: Schedule) -> Gap:
         table = -2 * np.asarray(discrete.gamma(discrete.times))
         limit = -2 * np.asarray(continuous.gamma(times))
 
-    def largest(ours: Float[np.ndarray, " n"], exact: Float[np.ndarray, " n"], scale: np.ndarray) -> Difference:
+    def largest(
+        ours: Float[np.ndarray, " n"], exact: Float[np.ndarray, " n"], scale: np.ndarray
+    ) -> Difference:
         with np.errstate(divide="ignore", invalid="ignore"):
             differences = np.where(ours == exact, 0, np.abs((ours - exact) / scale))
         index = int(differences.argmax())

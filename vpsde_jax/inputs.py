@@ -123,6 +123,8 @@ def first_index(mask: Any) -> tuple[int, ...]:
 def require_memory(shape: tuple[int, ...], dtype: Any, remedy: str, devices: int = 1) -> None:
     """Refuse an output that cannot fit, before the system kills the process for trying."""
     needed = math.prod(shape) * np.dtype(dtype).itemsize
+    if needed < 2**28:
+        return  # Asking the system would take longer than a small run.
     accelerator = jax.local_devices()[0].memory_stats()
     available = accelerator["bytes_limit"] * devices if accelerator else _host_memory()
     if needed > available:

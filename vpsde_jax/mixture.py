@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,6 +16,11 @@ from .inputs import Numbers, as_finite, as_key, as_real, first_index, float_dtyp
 from .noise.source import standard_normal
 from .numerics import safe_sqrt
 from .schedules.base import Schedule, as_schedule
+
+# XLA:CPU cannot vectorise a short trailing axis, so a short vector is held as a list of its
+# coordinates. A long one is a list of one array.
+Vector = list[Float[Array, "..."]]
+_SHORT = 4
 
 
 class Mixture(eqx.Module):
@@ -67,17 +72,21 @@ class Mixture(eqx.Module):
 
     def predict_noise(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
         """E[ε | x(t) = x], the ideal ε-network. `t` is one time, or one for each point."""
-        return self._predict(schedule, x, t)[0]
+        return self._predict(schedule, x, t).noise
 
     def predict_x0(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
         """E[x₀ | x(t) = x]."""
-        return self._predict(schedule, x, t)[1]
+        return self._predict(schedule, x, t).x0
 
     def predict_velocity(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
         """E[αε - σx₀ | x(t) = x], the ideal v-network."""
-        return self._predict(schedule, x, t)[2]
+        return self._predict(schedule, x, t).velocity
 
-    def _predict(self, schedule: Schedule, x: Numbers, t: Numbers) -> tuple[Array, Array, Array]:
+    def predict_score(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
+        """The score of the noised mixture."""
+        return self._predict(schedule, x, t).score
+
+    def _predict(self, schedule: Schedule, x: Numbers, t: Numbers) -> "Predictions":
         x = self._points(x)
         t = as_schedule(schedule).checked_times(t, "t", x.dtype)
         if t.shape not in ((), x.shape[:-1]):
@@ -97,60 +106,114 @@ class Mixture(eqx.Module):
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
 
 
-def components(mixture: Mixture, x: Float[Array, "*n d"]) -> tuple[Float[Array, "k *n"], Float[Array, "k d *n"]]:
-    """For each component, log(weight·density) and Σ⁻¹(x - mean).
-
-    Points go last, because a short trailing axis would not vectorise.
-    """
-    mixture = mixture._cast(x.dtype)
-    per_point = (..., *[None] * (x.ndim - 1))
-    root = jnp.linalg.cholesky(mixture.covariances)
-    identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), root.shape)
-    precision = jax.scipy.linalg.cho_solve((root, True), identity)
-    log_scale = jnp.log(jnp.diagonal(root, axis1=1, axis2=2) * math.sqrt(2 * math.pi)).sum(axis=1)
-    deviation = jnp.moveaxis(x, -1, 0) - mixture.means[per_point]
-    pull = jnp.einsum("kij,kj...->ki...", precision, deviation, precision="highest")
-    log_weight = (jnp.log(mixture.weights) - log_scale)[per_point]
-    return log_weight - (deviation * pull).sum(axis=1) / 2, pull
-
-
-def posterior_means(
-    mixture: Mixture, alpha: Float[Array, ""], variance: Float[Array, ""], x: Float[Array, "*n d"]
-) -> tuple[Float[Array, "k *n"], Float[Array, "k d *n"], Float[Array, "k d *n"]]:
-    """Given x = αx₀ + σε: each component's probability, and its expected ε and x₀."""
-    mixture = mixture._cast(x.dtype)
-    log_joint, pull = components(mixture.scaled(alpha, variance), x)
-    shift = jnp.einsum("kij,kj...->ki...", mixture.covariances, pull, precision="highest")
-    x0 = mixture.means[(..., *[None] * (x.ndim - 1))] + alpha * shift
-    return jax.nn.softmax(log_joint, axis=0), safe_sqrt(variance) * pull, x0
+class Predictions(NamedTuple):
+    noise: Float[Array, "*n d"]
+    x0: Float[Array, "*n d"]
+    velocity: Float[Array, "*n d"]
+    score: Float[Array, "*n d"]
 
 
 def predictions(
     mixture: Mixture, alpha: Float[Array, ""], variance: Float[Array, ""], x: Float[Array, "*n d"]
-) -> tuple[Float[Array, "*n d"], Float[Array, "*n d"], Float[Array, "*n d"]]:
-    """The expected ε, x₀ and v. None divides by α or σ, so all hold at both ends of time."""
-    probabilities, *values = posterior_means(mixture, alpha, variance, x)
-    noise, x0 = (_average(probabilities, value) for value in values)
-    return noise, x0, alpha * noise - safe_sqrt(variance) * x0
+) -> Predictions:
+    """Given x = αx₀ + σε. Nothing divides by α or σ, so these hold at both ends of time."""
+    data = mixture._cast(x.dtype)
+
+    def given(k: Array, pull: Vector) -> tuple[Vector, Vector]:
+        return pull, _posterior_mean(data, alpha, k, pull)
+
+    _, averages = _average_over_components(data.scaled(alpha, variance), x, given)
+    pull, x0 = (_join(vector, x) for vector in averages)
+    sigma = safe_sqrt(variance)
+    return Predictions(sigma * pull, x0, sigma * (alpha * pull - x0), -pull)
 
 
-def _average(weights: Float[Array, "k *n"], values: Float[Array, "k d *n"]) -> Float[Array, "*n d"]:
-    return jnp.moveaxis((weights[:, None] * values).sum(axis=0), 0, -1)
+@jax.jit
+def posterior_moments(
+    mixture: Mixture, alpha: Float[Array, ""], variance: Float[Array, ""], x: Float[Array, "*n d"]
+) -> tuple[Float[Array, "*n d"], Float[Array, "*n d"]]:
+    """Given x = αx₀ + σε, the expected x₀ and x₀² in each coordinate."""
+    noised = mixture.scaled(alpha, variance)
+    spreads = variance * jnp.linalg.solve(noised.covariances, mixture.covariances)
+
+    def given(k: Array, pull: Vector) -> tuple[Vector, Vector]:
+        mean = _posterior_mean(mixture, alpha, k, pull)
+        return mean, [m**2 + v for m, v in zip(mean, _split(spreads[k].diagonal()), strict=True)]
+
+    mean, square = _average_over_components(noised, x, given)[1]
+    return _join(mean, x), _join(square, x)
+
+
+def _posterior_mean(data: Mixture, alpha: Array, k: Array, pull: Vector) -> Vector:
+    shift = _apply(alpha * data.covariances[k], pull)
+    return [a + b for a, b in zip(_split(data.means[k]), shift, strict=True)]
+
+
+def _average_over_components(
+    mixture: Mixture, x: Float[Array, "*n d"], given: Callable[[Array, Vector], Any]
+) -> tuple[Float[Array, "*n"], Any]:
+    """log p(x), and `given(k, Σₖ⁻¹(x - meanₖ))` averaged over the probability of k given x."""
+    mixture = mixture._cast(x.dtype)
+    roots = jnp.linalg.cholesky(mixture.covariances)
+    identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), roots.shape)
+    precisions = jax.scipy.linalg.cho_solve((roots, True), identity)
+    log_scales = jnp.log(jnp.diagonal(roots, axis1=1, axis2=2) * math.sqrt(2 * math.pi)).sum(axis=1)
+    # A finite stand-in for log 0 keeps ∞ - ∞ out of the running maximum.
+    present = mixture.weights > 0
+    log_weights = jnp.log(jnp.where(present, mixture.weights, 1)) - log_scales
+    log_weights = jnp.where(present, log_weights, jnp.finfo(x.dtype).min / 2)
+    point = _split(x)
+
+    def term(k: Array) -> tuple[Array, Any]:
+        deviation = [a - b for a, b in zip(point, _split(mixture.means[k]), strict=True)]
+        pull = _apply(precisions[k], deviation)
+        products = [a * b for a, b in zip(deviation, pull, strict=True)]
+        distance = sum(products) if x.shape[-1] <= _SHORT else products[0].sum(-1, keepdims=True)
+        log_joint = log_weights[k] - distance / 2
+        return log_joint, (jnp.ones_like(log_joint), given(k, pull))
+
+    def add_term(running: tuple[Array, Any], k: Array) -> tuple[tuple[Array, Any], None]:
+        # The sums are kept relative to the largest term so far, so far tails do not underflow.
+        (peak, sums), (log_joint, values) = running, term(k)
+        top = jax.lax.stop_gradient(jnp.maximum(peak, log_joint))
+        old, new = jnp.exp(peak - top), jnp.exp(log_joint - top)
+        return (top, jax.tree.map(lambda a, b: old * a + new * b, sums, values)), None
+
+    numbers = jnp.arange(len(mixture.weights))
+    (peak, (total, sums)), _ = jax.lax.scan(add_term, term(numbers[0]), numbers[1:])
+    return (peak + jnp.log(total)).reshape(x.shape[:-1]), jax.tree.map(
+        lambda value: value / total, sums
+    )
+
+
+def _split(x: Float[Array, "*n d"]) -> Vector:
+    return list(jnp.unstack(x, axis=-1)) if x.shape[-1] <= _SHORT else [x]
+
+
+def _join(vector: Vector, like: Float[Array, "*n d"]) -> Float[Array, "*n d"]:
+    return jnp.stack(vector, axis=-1).reshape(like.shape)
+
+
+def _apply(matrix: Float[Array, "d d"], vector: Vector) -> Vector:
+    if len(matrix) > _SHORT:
+        return [jnp.matmul(vector[0], matrix.T, precision="highest")]
+    return [
+        sum((row[j] * vector[j] for j in range(1, len(row))), row[0] * vector[0]) for row in matrix
+    ]
 
 
 @jax.jit
 def _log_prob(mixture: Mixture, x: Array) -> Array:
-    return jax.nn.logsumexp(components(mixture, x)[0], axis=0)
+    return _average_over_components(mixture, x, lambda k, pull: None)[0]
 
 
 @jax.jit
 def _score(mixture: Mixture, x: Array) -> Array:
-    log_joint, pull = components(mixture, x)
-    return -_average(jax.nn.softmax(log_joint, axis=0), pull)
+    return -_join(_average_over_components(mixture, x, lambda k, pull: pull)[1], x)
 
 
 @eqx.filter_jit
-def _predict(mixture: Mixture, schedule: Schedule, x: Array, t: Array) -> tuple[Array, Array, Array]:
+def _predict(mixture: Mixture, schedule: Schedule, x: Array, t: Array) -> Predictions:
     predict: Callable[..., Any] = functools.partial(predictions, mixture)
     for _ in range(t.ndim):
         predict = jax.vmap(predict)
@@ -183,7 +246,9 @@ def _require_weights(weights: Float[np.ndarray, " k"]) -> None:
 def _require_positive_definite(covariances: Float[np.ndarray, "k d d"]) -> None:
     asymmetry = np.abs(covariances - covariances.swapaxes(1, 2)).max(axis=(1, 2))
     eigenvalues = np.linalg.eigvalsh(covariances)
-    bad = (eigenvalues[:, 0] <= 1e-15 * eigenvalues[:, -1]) | (asymmetry > 1e-5 * eigenvalues[:, -1])
+    bad = (eigenvalues[:, 0] <= 1e-15 * eigenvalues[:, -1]) | (
+        asymmetry > 1e-5 * eigenvalues[:, -1]
+    )
     if bad.any():
         (k,) = first_index(bad)
         raise ValueError(

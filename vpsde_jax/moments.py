@@ -1,7 +1,6 @@
 """Means and variances of any number of paths, in bounded memory."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +13,11 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 from .inputs import MAX_PATHS, Numbers, as_count, as_key, is_traced
 from .schedules.base import Schedule
 from .solver.kernel import run_table
-from .solver.simulate import PATHS_AXIS, on_each_device, prepare
+from .solver.keys import PathKeys
+from .solver.simulate import on_each_device, prepare
 from .solver.solvers import Solver
 from .solver.table import StepTable
-from .solver.tuning import tile_paths
+from .solver.tuning import kernel_jit, tile_paths
 
 # Called with the work done so far and the work in all.
 Progress = Callable[[int, int], None]
@@ -69,18 +69,19 @@ def estimate_moments(
     """The moments of `simulate`'s paths, streamed over every device of every process."""
     paths = as_count(paths, "paths", MAX_PATHS)
     key = as_key(key)
-    table, means = prepare(schedule, x0, ts, steps, solver)
+    table, means, _ = prepare(schedule, x0, ts, steps, solver)
     if is_traced(table, means, key):
         raise ValueError(
             "estimate_moments merges its chunks on the host, so it cannot run under jit, vmap or "
             "grad. There, use simulate with verify.compare."
         )
     devices = tuple(jax.devices())
-    size = means[0].size
+    keys, size = PathKeys.of(key, paths), means.size // len(means)
     chunk = tile_paths(-(-paths // len(devices)), len(means), size)
 
     def launch(first: int) -> Array:
-        return _summarise(table, key, np.uint32(first), np.uint32(paths - first), chunk, size, devices)
+        start = keys._replace(first=np.uint32(first))
+        return _summarise(table, start, np.uint32(paths), chunk, size, devices)
 
     total = Moments.empty()
     pending = launch(0)
@@ -98,29 +99,27 @@ def estimate_moments(
     return Moments(paths, mean, total.squares.reshape(means.shape))
 
 
-@functools.partial(jax.jit, static_argnames=("chunk", "size", "devices"))
+@kernel_jit("chunk", "size", "devices")
 def _summarise(
     table: StepTable,
-    key: PRNGKeyArray,
-    first: UInt32[Array, ""],
-    remaining: UInt32[Array, ""],
+    keys: PathKeys,
+    paths: UInt32[Array, ""],
     chunk: int,
     size: int,
     devices: tuple[Any, ...],
 ) -> Float[Array, "devices 2 times size"]:
     """Each device's mean and sum of squares, for paths from zero. Every process gets them all."""
 
-    def summarise(table: StepTable, shared: tuple[Array, ...], offsets: Array) -> Array:
-        key, first, remaining = shared
-        # fold_in(key, i) is split(key, paths)[i], without making all the keys.
-        keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, first + offsets)
+    def summarise(shared: tuple[StepTable, Array, Array], own: PathKeys) -> Array:
+        table, start, paths = shared
         zeros = jnp.zeros((len(table.saves), size), table.growth.dtype)
-        states = jnp.moveaxis(run_table(table, zeros, keys), 0, 1)
-        counted = (offsets < remaining)[:, None]
+        states = jnp.moveaxis(run_table(table, zeros, own, chunk), 0, 1)
+        # Counted from the start of the round, since a path's own number may pass 2³².
+        numbers = own.first - start + jnp.arange(chunk, dtype=jnp.uint32)
+        counted = (numbers < paths - start)[:, None]
         count = jnp.maximum(counted.sum(), 1).astype(states.dtype)
         mean = jnp.where(counted, states, 0).sum(axis=1) / count
         squares = jnp.where(counted, (states - mean[:, None]) ** 2, 0).sum(axis=1)
-        return jax.lax.all_gather(jnp.stack([mean, squares]), PATHS_AXIS)
+        return jnp.stack([mean, squares])
 
-    offsets = jnp.arange(chunk * len(devices), dtype=jnp.uint32)
-    return on_each_device(summarise, devices, gathered=True)(table, (key, first, remaining), offsets)
+    return on_each_device(summarise, chunk, devices, gather=True)((table, keys.first, paths), keys)

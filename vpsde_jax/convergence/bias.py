@@ -40,14 +40,19 @@ def steps_needed(
     times = as_save_times(schedule, ts, np.float64)
 
     def within(counts: Int[np.ndarray, " n"], capacity: int) -> np.ndarray:
-        gain, variance, steppable = map(np.asarray, _laws(schedule, solver, times, counts, capacity))
+        gain, variance, steppable = map(
+            np.asarray, _laws(schedule, solver, times, counts, capacity)
+        )
         if not steppable.any():
             raise unsteppable_error(schedule, times, solver)
         bias = relative_bias((gain - alpha) * magnitude, variance, exact_variance)
         return np.abs(bias).max(axis=(0, 2)) <= tolerance
 
     with jax.enable_x64(True), np.errstate(invalid="ignore"):
-        alpha, exact_variance = np.asarray(schedule.alpha(times)), np.asarray(schedule.variance(times))
+        alpha, exact_variance = (
+            np.asarray(schedule.alpha(times)),
+            np.asarray(schedule.variance(times)),
+        )
         for counts in np.arange(1, _EXHAUSTIVE + 1).reshape(-1, _BATCH):
             if (enough := within(counts, _EXHAUSTIVE)).any():
                 return int(counts[enough.argmax()])

@@ -40,7 +40,9 @@ def coupled_tables(schedule: Schedule, solver: Solver, t: float, steps: int) -> 
     return scheme, scheme if isinstance(solver, Exact) else table(_true_steps(schedule, grid))
 
 
-def _true_steps(schedule: Schedule, grid: Float[np.ndarray, " nodes"]) -> Float[np.ndarray, "4 steps"]:
+def _true_steps(
+    schedule: Schedule, grid: Float[np.ndarray, " nodes"]
+) -> Float[np.ndarray, "4 steps"]:
     # Panels end at every knot, so that f is smooth on each.
     knots = np.asarray(schedule.knots)
     edges = np.unique(np.concatenate([grid, knots[knots < grid[-1]], graded_mesh() * grid[-1]]))
@@ -71,7 +73,9 @@ def _integrand(schedule: Schedule, starts: Array, widths: Array, step_ends: Arra
     return jnp.exp(-schedule.gamma_between(s, step_ends)) * jnp.sqrt(schedule.beta(s))
 
 
-def _in_chunks(function: Callable[..., Array], shared: tuple[Any, ...], *columns: np.ndarray) -> np.ndarray:
+def _in_chunks(
+    function: Callable[..., Array], shared: tuple[Any, ...], *columns: np.ndarray
+) -> np.ndarray:
     length = len(columns[0])
     chunks = (np.pad(c, (0, -length % _CHUNK), "edge").reshape(-1, _CHUNK) for c in columns)
     results = [function(*shared, *chunk) for chunk in zip(*chunks, strict=True)]

@@ -14,9 +14,11 @@ from ..moments import Progress
 from ..schedules.base import Schedule, as_save_times
 from ..schedules.default_times import usable_end
 from ..solver.kernel import run_table
+from ..solver.keys import PathKeys
 from ..solver.scheme import can_step, unsteppable_error
 from ..solver.solvers import Exact, Solver, name_of, require_one_step
 from ..solver.table import StepTable
+from ..solver.tuning import kernel_jit
 from .coupling import Table, coupled_tables
 from .orders import Order, estimate_order
 from .study import Study
@@ -82,11 +84,12 @@ def sampled(
 
     def measure(scheme: Table, truth: Table, x0: float) -> _Errors:
         count = scheme.shape[1] - 1
-        keys = jax.random.split(jax.random.fold_in(key, count), paths)
+        keys = PathKeys.of(jax.random.fold_in(key, count), paths)
         # Padding every table to the longest lets all step counts share one compilation.
         padding = ((0, 0), (0, counts[-1] - count))
         approximate, true = (
-            _unrolled(table)[0] * x0 + np.asarray(_final_noise(np.pad(table, padding), count, keys))
+            _unrolled(table)[0] * x0
+            + np.asarray(_final_noise(np.pad(table, padding), count, keys, paths))
             for table in (scheme, truth)
         )
         return _coupled_errors(approximate - true, approximate + true, tail)
@@ -123,21 +126,40 @@ def _study(
                 progress(int(counts[: index + 1].sum()), int(counts.sum()))
         scale = float(jnp.sqrt(schedule.variance(ts[0])) + abs(start) * schedule.alpha(ts[0]))
 
-    values, noise, intervals = (np.array(field).swapaxes(0, 1) for field in zip(*results, strict=True))
+    values, noise, intervals = (
+        np.array(field).swapaxes(0, 1) for field in zip(*results, strict=True)
+    )
     if isinstance(solver, Exact):
         strong = weak = Order(np.nan, "exact", np.full(len(counts) - 1, np.nan))
     else:
         rounding = _ROUNDING * scale
         strong = estimate_order(counts, values[0], noise[0], rounding, unstable)
-        weak = estimate_order(counts, abs(values[1:]).sum(0), np.hypot(*noise[1:]), rounding, unstable)
+        weak = estimate_order(
+            counts, abs(values[1:]).sum(0), np.hypot(*noise[1:]), rounding, unstable
+        )
     named = dict(zip(_ERRORS, intervals, strict=False))
-    return Study(name_of(solver), float(ts[0]), counts, values[0], values[1], values[2], unstable, strong, weak, named)
+    return Study(
+        name_of(solver),
+        float(ts[0]),
+        counts,
+        values[0],
+        values[1],
+        values[2],
+        unstable,
+        strong,
+        weak,
+        named,
+    )
 
 
 def _as_counts(steps: Sequence[int]) -> np.ndarray:
-    counts = [as_count(count, "Each step count", MAX_STEPS) for count in np.atleast_1d(steps).tolist()]
+    counts = [
+        as_count(count, "Each step count", MAX_STEPS) for count in np.atleast_1d(steps).tolist()
+    ]
     if len(counts) < 2:
-        raise ValueError(f"An order needs at least two step counts, such as [64, 128], not {counts}.")
+        raise ValueError(
+            f"An order needs at least two step counts, such as [64, 128], not {counts}."
+        )
     if len(set(counts)) < len(counts):
         raise ValueError(f"A step count is repeated in {counts}. Give each once.")
     return np.sort(counts)
@@ -156,9 +178,11 @@ def _unrolled(table: Table) -> tuple[float, Float[np.ndarray, "3 rows"]]:
     return survival[0], table[1:] * np.append(survival[1:], 1)
 
 
-@jax.jit
-def _final_noise(table: Table, steps: Array, keys: PRNGKeyArray) -> Float[Array, " paths"]:
-    return run_table(StepTable(table[0], table[1:], steps[None]), jnp.zeros((1, 1)), keys).ravel()
+@kernel_jit("paths")
+def _final_noise(table: Table, steps: Array, keys: PathKeys, paths: int) -> Float[Array, " paths"]:
+    return run_table(
+        StepTable(table[0], table[1:], steps[None]), jnp.zeros((1, 1)), keys, paths
+    ).ravel()
 
 
 def _coupled_errors(difference: np.ndarray, total: np.ndarray, tail: float) -> _Errors:

@@ -6,7 +6,9 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-Status = Literal["asymptotic", "not yet asymptotic", "unstable", "at rounding", "in the noise", "exact"]
+Status = Literal[
+    "asymptotic", "not yet asymptotic", "unstable", "at rounding", "in the noise", "exact"
+]
 
 _SETTLED = 0.1
 _PRECISE = 0.03  # The largest standard error of an order that is worth quoting.
@@ -57,7 +59,9 @@ def estimate_order(
     value, noise = slope(*pair)
     # How far the other local orders, from one before the pair on, are from it beyond their noise.
     others = [slope(i, i + 1) for i in range(max(pair[0] - 1, 0), len(local)) if (i, i + 1) != pair]
-    drifts = [abs(other - value) - 3 * (spread + noise) for other, spread in others if other == other]
+    drifts = [
+        abs(other - value) - 3 * (spread + noise) for other, spread in others if other == other
+    ]
     drift = max(drifts, default=_SETTLED)
     doublings = min(1, (log_steps[pair[1]] - log_steps[max(pair[0] - 1, 0)]) / np.log(4))
     # Orders are multiples of ½ unless β is singular, so any other slope must be very steady.

@@ -86,5 +86,7 @@ def describe(studies: list[Study]) -> str:
         for study in studies
         for row in study.rows()
     ]
-    orders = (f"{s.solver} at t = {s.t:g}: strong order {s.strong}, weak order {s.weak}" for s in studies)
+    orders = (
+        f"{s.solver} at t = {s.t:g}: strong order {s.strong}, weak order {s.weak}" for s in studies
+    )
     return "\n".join([format_table(rows), "", *orders])

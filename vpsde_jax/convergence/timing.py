@@ -26,6 +26,10 @@ def seconds(
     ts, key = [usable_end(schedule) if t is None else t], jax.random.key(0)
 
     def run(count: int) -> None:
-        simulate(schedule, 1.0, ts, key=key, paths=paths, steps=count, solver=solver).block_until_ready()
+        simulate(
+            schedule, 1.0, ts, key=key, paths=paths, steps=count, solver=solver
+        ).block_until_ready()
 
-    return np.array([min(timeit.repeat(functools.partial(run, n), number=1, repeat=4)) for n in steps])
+    return np.array(
+        [min(timeit.repeat(functools.partial(run, n), number=1, repeat=4)) for n in steps]
+    )

@@ -13,11 +13,11 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 
 class _Polynomials(NamedTuple):
-    """Coefficients in x², lowest first."""
+    """Coefficients, lowest first."""
 
-    atanh_over_x: list[float]
-    sin_over_x: list[float]
-    cos: list[float]
+    log1p_over_x: list[float]  # In x.
+    sin_over_x: list[float]  # In x².
+    cos: list[float]  # In x².
 
 
 def box_muller(
@@ -53,10 +53,10 @@ def _minus_two_log(x: Float[Array, "..."], polynomials: _Polynomials) -> Float[A
     root_half = np.array(math.sqrt(0.5), x.dtype).view(integer)
     bits = lax.bitcast_convert_type(x, integer) - root_half
     exponent = ((bits >> digits).astype(jnp.int32) - 31).astype(x.dtype)
-    mantissa = lax.bitcast_convert_type((bits & (2**digits - 1)) + root_half, x.dtype)
-    ratio = (mantissa - 1) / (mantissa + 1)
-    series = [-4 * coefficient for coefficient in polynomials.atanh_over_x]
-    return exponent * -math.log(4) + ratio * _horner(series, ratio * ratio)
+    excess = lax.bitcast_convert_type((bits & (2**digits - 1)) + root_half, x.dtype) - 1
+    # The shorter series in (m - 1)/(m + 1) is slower: XLA will not fuse across the division.
+    series = [-2 * coefficient for coefficient in polynomials.log1p_over_x]
+    return exponent * -math.log(4) + excess * _horner(series, excess)
 
 
 def _horner(coefficients: list[float], x: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -69,21 +69,20 @@ def _horner(coefficients: list[float], x: Float[Array, "..."]) -> Float[Array, "
 @functools.cache
 def _polynomials(dtype: np.dtype) -> _Polynomials:
     error = float(np.finfo(dtype).eps) / 2
-    powers = range(16)
-    largest_ratio = 3 - 2 * math.sqrt(2)
-    sin = [(-1) ** n / math.factorial(2 * n + 1) for n in powers]
-    cos = [(-1) ** n / math.factorial(2 * n) for n in powers]
+    log = [(-1) ** n / (n + 1) for n in range(45)]
+    sin = [(-1) ** n / math.factorial(2 * n + 1) for n in range(16)]
+    cos = [(-1) ** n / math.factorial(2 * n) for n in range(16)]
     return _Polynomials(
-        _economised([1 / (2 * n + 1) for n in powers], largest_ratio**2, error),
-        _economised(sin, (math.pi / 2) ** 2, error),
-        _economised(cos, (math.pi / 2) ** 2, error),
+        _economised(log, [math.sqrt(0.5) - 1, math.sqrt(2) - 1], error),
+        _economised(sin, [0, (math.pi / 2) ** 2], error),
+        _economised(cos, [0, (math.pi / 2) ** 2], error),
     )
 
 
-def _economised(taylor: list[float], end: float, error: float) -> list[float]:
-    """Shorten a series on [0, end] by dropping its Chebyshev terms that are below `error`."""
-    chebyshev = Polynomial(taylor).convert(domain=[0, end], kind=Chebyshev).coef
+def _economised(taylor: list[float], domain: list[float], error: float) -> list[float]:
+    """Shorten a series on `domain` by dropping its Chebyshev terms that are below `error`."""
+    chebyshev = Polynomial(taylor).convert(domain=domain, kind=Chebyshev).coef
     kept = int(np.argmax(np.abs(chebyshev) < error))
     chebyshev[:kept] = 0
-    dropped = Chebyshev(chebyshev, domain=[0, end]).convert(kind=Polynomial)
+    dropped = Chebyshev(chebyshev, domain=domain).convert(kind=Polynomial)
     return (np.array(taylor[:kept]) - dropped.coef[:kept]).tolist()

@@ -1,6 +1,7 @@
 """Which normal belongs to which key, coordinate and draw."""
 
 import enum
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from .box_muller import box_muller
 from .philox import philox
 
 BLOCK = 4  # Consecutive draws that one Philox call yields.
+_WIDTH = 64
 
 
 class Stream(enum.IntEnum):
@@ -24,30 +26,37 @@ class Stream(enum.IntEnum):
 
 
 class NoiseSource(NamedTuple):
-    """One flat lane per key and coordinate. A short trailing axis would not vectorise."""
+    """One lane per key and coordinate, laid out in padded rows.
 
-    key_words: tuple[UInt32[Array, " #lanes"], ...]
-    coordinates: UInt32[Array, " lanes"]
+    XLA:CPU is four times slower on a short trailing axis, and on a flat axis that does not divide
+    evenly among its threads.
+    """
+
+    key_words: tuple[UInt32[Array, "#rows #width"], ...]
+    coordinates: UInt32[Array, "rows width"]
 
     @classmethod
     def of(cls, keys: PRNGKeyArray, size: int) -> "NoiseSource":
-        """The lanes of `size` coordinates for one key or a vector of keys, key by key."""
+        """The lanes of `size` coordinates for each of the keys, key by key."""
         if size >= 2**32:
             raise ValueError(f"One key covers under 2³² coordinates, not {size:,}. Split the work.")
         words = jnp.moveaxis(jax.random.key_data(keys), -1, 0)
         coordinates = jnp.tile(jnp.arange(size, dtype=jnp.uint32), keys.size)
-        return cls(tuple(jnp.repeat(w, size) if keys.ndim else w for w in words), coordinates)
+        lanes = (to_lanes(jnp.repeat(word, size)) if keys.ndim else word for word in words)
+        return cls(tuple(lanes), to_lanes(coordinates))
 
     def block(
         self, stream: int, number: Int[Array, ""], dtype: Any
-    ) -> tuple[Float[Array, " lanes"], ...]:
+    ) -> tuple[Float[Array, "rows width"], ...]:
         """The draws from `BLOCK * number` on."""
         a, b, c, d = self._words(stream, number, dtype)
         return box_muller(a, b, dtype) + box_muller(c, d, dtype)
 
-    def draw(self, stream: int, number: Int[Array, "*n"], dtype: Any) -> Float[Array, "*n lanes"]:
+    def draw(
+        self, stream: int, number: Int[Array, "*n"], dtype: Any
+    ) -> Float[Array, "*n rows width"]:
         """Single draws, at about three times the cost of those in a block."""
-        number = number[..., None]
+        number = number[..., None, None]
         a, b, c, d = self._words(stream, number >> 2, dtype)
         radial, angular = jax.tree.map(
             lambda early, late: jnp.where((number & 2) == 0, early, late), (a, b), (c, d)
@@ -66,7 +75,43 @@ class NoiseSource(NamedTuple):
         return list(zip(*calls, strict=True))
 
 
-def standard_normal(key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any) -> Float[Array, "..."]:
-    """Like `jax.random.normal`, and independent of the paths that the same key gives."""
-    source = NoiseSource.of(key, int(np.prod(shape)))
-    return source.draw(Stream.SAMPLE, jnp.zeros((), jnp.int32), dtype).reshape(shape)
+def to_lanes(flat: Array) -> Array:
+    """The last axis as padded rows."""
+    *batch, count = flat.shape
+    width = min(count, _WIDTH) or 1
+    return jnp.pad(flat, [(0, 0)] * len(batch) + [(0, -count % width)]).reshape(
+        *batch, -(-count // width), width
+    )
+
+
+def from_lanes(lanes: Array, count: int) -> Array:
+    """The inverse of `to_lanes`."""
+    return lanes.reshape(*lanes.shape[:-2], -1)[..., :count]
+
+
+def standard_normal(
+    key: PRNGKeyArray,
+    shape: tuple[int, ...],
+    dtype: Any,
+    stream: int = Stream.SAMPLE,
+    number: Any = 0,
+) -> Float[Array, "..."]:
+    """One draw for each coordinate. By default it is independent of the paths from the same key."""
+    size = math.prod(shape)
+
+    def draw(keys: PRNGKeyArray, number: Int[Array, ""]) -> Float[Array, "..."]:
+        # The barrier stops XLA from redoing the work in the caller's layout.
+        lanes = jax.lax.optimization_barrier(NoiseSource.of(keys, size).draw(stream, number, dtype))
+        return from_lanes(lanes, keys.size * size).reshape(keys.shape + shape)
+
+    batchable = jax.custom_batching.custom_vmap(draw)
+
+    @batchable.def_vmap
+    def join_lanes(
+        _: int, mapped: list[bool], keys: PRNGKeyArray, number: Array
+    ) -> tuple[Array, bool]:
+        if mapped[1]:
+            return jax.vmap(draw, in_axes=(0 if mapped[0] else None, 0))(keys, number), True
+        return batchable(keys, number), True
+
+    return batchable(key, jnp.asarray(number, jnp.int32))

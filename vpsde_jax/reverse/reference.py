@@ -38,7 +38,9 @@ def _match_quantiles(start: Mixture, end: Mixture, x: Float[Array, "n 1"]) -> Fl
     def log_odds(mixture: Mixture, x: Array) -> Float[Array, "n 1"]:
         # Unlike the distribution function, this keeps its digits in both tails.
         below, above = (
-            jax.nn.logsumexp(log_ndtr(z, series_order=8) + jnp.log(mixture.weights), 1, keepdims=True)
+            jax.nn.logsumexp(
+                log_ndtr(z, series_order=8) + jnp.log(mixture.weights), 1, keepdims=True
+            )
             for z in (standardised(mixture, x), -standardised(mixture, x))
         )
         return below - above
@@ -60,7 +62,7 @@ def _match_quantiles(start: Mixture, end: Mixture, x: Float[Array, "n 1"]) -> Fl
 def _follow_velocity(mixture: Mixture, x: Array, angles: Float[Array, "2"]) -> Array:
     # With α = cos θ and σ = sin θ the flow is dx/dθ = v, which is smooth on every schedule.
     def velocity(angle: Array, x: Array, _: None) -> Array:
-        return predictions(mixture, jnp.cos(angle), jnp.sin(angle) ** 2, x)[2]
+        return predictions(mixture, jnp.cos(angle), jnp.sin(angle) ** 2, x).velocity
 
     controller = diffrax.PIDController(1e-10, 1e-10, norm=lambda error: jnp.max(jnp.abs(error)))
     return diffrax.diffeqsolve(

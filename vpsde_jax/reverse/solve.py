@@ -69,7 +69,9 @@ def sample(
             f"The reverse SDE runs from noise to data, so t_start = {ends[0]:g} must be above "
             f"t_end = {ends[1]:g}. To add noise, use simulate or transition."
         )
-    return _solve(schedule, score, x, ends, as_key(key), as_count(steps, "steps", MAX_STEPS), solver)
+    return _solve(
+        schedule, score, x, ends, as_key(key), as_count(steps, "steps", MAX_STEPS), solver
+    )
 
 
 def flow(
@@ -98,7 +100,9 @@ def _checked(
         )
     x = as_state(x, "x")
     if x.ndim == 0:
-        raise ValueError("x must be a batch of states, of shape (batch, ...). For one, use x[None].")
+        raise ValueError(
+            "x must be a batch of states, of shape (batch, ...). For one, use x[None]."
+        )
     if np.ndim(t_start) or np.ndim(t_end):
         raise ValueError("t_start and t_end must each be one time. Use jax.vmap for several.")
     ends = as_schedule(schedule).checked_times([t_start, t_end], "t_start or t_end", x.dtype)

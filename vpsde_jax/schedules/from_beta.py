@@ -81,7 +81,9 @@ class FromBeta(UserSchedule):
     def _inspect(self) -> tuple[Array, ...]:
         """β at a million times, and how far each panel's integral is from two other estimates."""
         edges = self._edges(float)
-        fine = edges[:-1, None] + jnp.diff(edges)[:, None] * np.linspace(0, 1, _PROBES_PER_PANEL + 1)
+        fine = edges[:-1, None] + jnp.diff(edges)[:, None] * np.linspace(
+            0, 1, _PROBES_PER_PANEL + 1
+        )
         panels = integrate(self._evaluate, edges[:-1], edges[1:], gauss(_NODES))
         finer = integrate(self._evaluate, fine[:, :-1], fine[:, 1:], gauss(_NODES)).sum(axis=1)
         errors = jnp.maximum(abs(panels - finer), abs(panels - self._second_opinion(edges)))

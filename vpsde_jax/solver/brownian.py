@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..inputs import Numbers, as_finite, as_key, float_dtype, is_traced
-from ..noise.source import NoiseSource, Stream
+from ..noise.source import Stream, standard_normal
 from ..numerics import epsilon, safe_sqrt
 
 
@@ -90,5 +90,4 @@ class GridBrownianPath(diffrax.AbstractBrownianPath):
 
     def normal(self, stream: Stream, node: Int[Array, ""]) -> Float[Array, "..."]:
         """The standard normal of the step that ends at `ts[node]`. No step uses node 0."""
-        source = NoiseSource.of(self.key, math.prod(self.shape))
-        return source.draw(stream, node, self.ts.dtype).reshape(self.shape)
+        return standard_normal(self.key, self.shape, self.ts.dtype, stream, node)

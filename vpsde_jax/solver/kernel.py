@@ -7,47 +7,50 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
-from ..noise.source import BLOCK, NoiseSource
+from ..noise.source import BLOCK, NoiseSource, from_lanes
+from .keys import PathKeys
 from .sensitivity import path_tangents
 from .table import StepTable
 from .tuning import rows_per_turn, tile_paths
 
 
-@jax.custom_jvp
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def run_table(
-    table: StepTable, means: Float[Array, "times size"], keys: PRNGKeyArray
+    table: StepTable, means: Float[Array, "times size"], keys: PathKeys, paths: int
 ) -> Float[Array, "paths times size"]:
-    """One path per key.
+    """One path for each of the first `paths` keys.
 
     The table is linear, so each path is its mean plus the path from x₀ = 0. Stepping that one
     keeps a large x₀ from rounding the noise away.
     """
-    paths, (times, size) = len(keys), means.shape
+    times, size = means.shape
     tile = tile_paths(paths, times, size)
 
-    def run_tile(tile_keys: PRNGKeyArray) -> Float[Array, "tile times size"]:
-        noise = _run_from_zero(table, NoiseSource.of(tile_keys, size))
-        return means + noise.reshape(times, tile, size).swapaxes(0, 1)
+    def run_tile(tile_keys: PathKeys) -> Float[Array, "tile times size"]:
+        noise = _run_from_zero(table, NoiseSource.of(tile_keys.take(tile), size))
+        return means + from_lanes(noise, tile * size).reshape(times, tile, size).swapaxes(0, 1)
 
     def fill_tile(number: Int[Array, ""], output: Array) -> Array:
-        first = jnp.minimum(number * tile, paths - tile)
-        states = run_tile(lax.dynamic_slice_in_dim(keys, first, tile))
+        first = jnp.minimum(number.astype(jnp.uint32) * tile, jnp.uint32(paths - tile))
+        states = run_tile(keys.skip(first))
         return lax.dynamic_update_slice_in_dim(output, states, first, axis=0)
 
     if tile == paths:
         return run_tile(keys)
-    return lax.fori_loop(0, -(-paths // tile), fill_tile, lax.empty((paths, times, size), means.dtype))
+    return lax.fori_loop(
+        0, -(-paths // tile), fill_tile, lax.empty((paths, times, size), means.dtype)
+    )
 
 
-def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times lanes"]:
+def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times *lanes"]:
     dtype = table.growth.dtype
     width = rows_per_turn(len(table.growth), len(table.saves))
     coefficients = jnp.concatenate([table.growth[None], table.noise])
     coefficients = jnp.pad(coefficients, ((0, 0), (0, width)))
 
-    def draws(stream: int, turn: Int[Array, ""]) -> list[Float[Array, " lanes"]]:
+    def draws(stream: int, turn: Int[Array, ""]) -> list[Float[Array, "*lanes"]]:
         if width == 1:
             return [source.draw(stream, turn, dtype)]
         blocks = (turn * (width // BLOCK) + offset for offset in range(width // BLOCK))
@@ -56,7 +59,7 @@ def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times
     def run_to_save(x: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         first, last = bounds
 
-        def run_turn(turn: Int[Array, ""], x: Float[Array, " lanes"]) -> Float[Array, " lanes"]:
+        def run_turn(turn: Int[Array, ""], x: Float[Array, "*lanes"]) -> Float[Array, "*lanes"]:
             # A turn that straddles a save is run on each side of it, with the other rows zeroed.
             rows = turn * width + jnp.arange(width, dtype=turn.dtype)
             window = lax.dynamic_slice_in_dim(coefficients, turn * width, width, axis=1)
@@ -73,11 +76,15 @@ def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times
         return x, x
 
     firsts = jnp.concatenate([jnp.zeros_like(table.saves[:1]), table.saves[:-1] + 1])
-    return lax.scan(run_to_save, jnp.zeros(source.coordinates.shape, dtype), (firsts, table.saves))[1]
+    return lax.scan(run_to_save, jnp.zeros(source.coordinates.shape, dtype), (firsts, table.saves))[
+        1
+    ]
 
 
 @functools.partial(run_table.defjvp, symbolic_zeros=True)
-def _run_table_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+def _run_table_jvp(
+    paths: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[Array, Array]:
     table, means, keys = primals
     table_dot, means_dot, _ = tangents
     moved = [dot for dot in table_dot[:2] if not isinstance(dot, SymbolicZero)]
@@ -86,7 +93,9 @@ def _run_table_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple
         for dot in (*table_dot[:2], means_dot)
     )
     if not moved:
-        paths = run_table(table, means, keys)
-        return paths, jnp.broadcast_to(means_dot, paths.shape)
-    noise = run_table(table, jnp.zeros_like(means), keys)
-    return means + noise, means_dot + path_tangents(table, growth_dot, noise_dot, keys, noise)
+        states = run_table(table, means, keys, paths)
+        return states, jnp.broadcast_to(means_dot, states.shape)
+    noise = run_table(table, jnp.zeros_like(means), keys, paths)
+    return means + noise, means_dot + path_tangents(
+        table, growth_dot, noise_dot, keys.take(paths), noise
+    )

@@ -88,16 +88,20 @@ def _solve_path(
     solver: Solver,
     controller: Any,
 ) -> Array:
+    x = x0.ravel() if x0.ndim else x0
     grid = make_grid(ts, steps, steps)
-    path = GridBrownianPath(grid.times, x0.shape, key, levy_area_of(solver))
-    growth, noise = start_coefficients(schedule, x0.dtype)
-    x = x0 + (growth * x0 + noise * path.normal(Stream.INCREMENT, jnp.zeros((), jnp.int32)))
+    path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(solver))
+    growth, noise = start_coefficients(schedule, x.dtype)
+    x = x + (growth * x + noise * path.normal(Stream.INCREMENT, jnp.zeros((), jnp.int32)))
     if controller is None:
         states = integrate_on_grid(Forward(schedule), solver, grid, x, path)
     else:
         states = _integrate_adaptively(schedule, x, ts, key, steps, solver, controller)
     steppable, magnitude, std = _limits(schedule, x0, ts, steps, solver)
-    return nan_unless(steppable & ~jnp.any(unresolved(magnitude, std, x0.dtype)), states)
+    return nan_unless(
+        steppable & ~jnp.any(unresolved(magnitude, std, x0.dtype)),
+        states.reshape(len(ts), *x0.shape),
+    )
 
 
 def _integrate_adaptively(

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import diffrax
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -45,7 +46,9 @@ def scheme_marginal(
 _curve = eqx.filter_jit(curve)
 
 
-def checked_scheme(schedule: Schedule, ts: Float[Any, " times"], steps: int, solver: Solver) -> Scheme:
+def checked_scheme(
+    schedule: Schedule, ts: Float[Any, " times"], steps: int, solver: Solver
+) -> Scheme:
     """The scheme for checked times, or an error that says why there is none."""
     steps = as_count(steps, "steps", MAX_STEPS)
     require_one_step(solver)
@@ -67,7 +70,7 @@ def make_scheme(
     table = make_table(schedule, solver, make_grid(ts, steps, capacity))
     growth = table.growth
     start = jnp.zeros_like(growth).at[0].set(1 + growth[0])
-    gain, variance = solve_recurrence(
+    gain, variance = jax.vmap(solve_recurrence)(
         jnp.stack([growth, growth * (2 + growth)]),
         jnp.stack([start, jnp.sum(table.noise**2, axis=0)]),
     )[:, table.saves]

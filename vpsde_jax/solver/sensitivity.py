@@ -34,7 +34,7 @@ def path_tangents(
     states = paths.swapaxes(0, 1).reshape(times, -1)
     earlier = jnp.concatenate([jnp.zeros_like(states[:1]), states[:-1]])
     sources = _weighted_noise(weights_dot, table.saves, NoiseSource.of(keys, size))
-    sources += carries_dot[:, None] * earlier
+    sources = sources[:, : count * size] + carries_dot[:, None] * earlier
 
     def propagate(tangent: Array, segment: tuple[Array, Array]) -> tuple[Array, Array]:
         carry, source = segment
@@ -74,10 +74,14 @@ def _weighted_noise(
     def add_turn(sums: Array, turn: tuple[Array, Array, Array]) -> tuple[Array, None]:
         segment, numbers, weights = turn
         total = sum(
-            jnp.dot(scales, source.draw(stream, numbers, sums.dtype), precision="highest")
+            jnp.dot(
+                scales,
+                source.draw(stream, numbers, sums.dtype).reshape(width, -1),
+                precision="highest",
+            )
             for stream, scales in enumerate(weights)
         )
         return sums.at[segment].add(total, mode="promise_in_bounds"), None
 
-    sums = jnp.zeros((times, len(source.coordinates)), weights.dtype)
+    sums = jnp.zeros((times, source.coordinates.size), weights.dtype)
     return lax.scan(add_turn, sums, (segments, numbers, turn_weights.swapaxes(0, 1)))[0]

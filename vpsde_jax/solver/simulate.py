@@ -1,10 +1,10 @@
 """Many paths at once."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,16 +12,33 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..closed_form import curve
-from ..inputs import MAX_PATHS, Numbers, as_count, as_key, as_state, require_memory
+from ..inputs import (
+    MAX_PATHS,
+    MAX_STEPS,
+    Numbers,
+    as_count,
+    as_key,
+    as_state,
+    is_traced,
+    require_memory,
+)
 from ..numerics import nan_unless, safe_sqrt
 from ..schedules.base import Schedule, as_save_times
 from .kernel import run_table
+from .keys import PathKeys
 from .resolution import require_resolved, unresolved
-from .scheme import checked_scheme
-from .solvers import Solver
+from .scheme import checked_scheme, make_scheme
+from .solvers import Solver, require_one_step
 from .table import StepTable
+from .tuning import kernel_jit
 
-PATHS_AXIS = "paths"
+_AXIS = "paths"
+
+
+class Plan(NamedTuple):
+    table: StepTable
+    means: Float[Array, "times *shape"]
+    scales: Float[Array, "3 times"]  # The factor on x₀, the std, and the largest |mean|.
 
 
 def simulate(
@@ -48,50 +65,63 @@ def simulate(
             "shards. Round paths to a multiple; estimate_moments takes any number."
         )
     key = as_key(key)
-    table, means = prepare(schedule, x0, ts, steps, solver)
+    table, means, _ = prepare(schedule, x0, ts, steps, solver)
     remedy = "Use fewer paths or times, or estimate_moments, which keeps no paths."
     require_memory((paths, *means.shape), means.dtype, remedy, shards)
-    return _simulate(table, means, key, paths, None if devices is None else tuple(devices))
+    return _simulate(
+        table, means, PathKeys.of(key, paths), paths, None if devices is None else tuple(devices)
+    )
 
 
-def prepare(
-    schedule: Schedule, x0: Numbers, ts: Numbers, steps: int, solver: Solver
-) -> tuple[StepTable, Float[Array, "times *shape"]]:
-    """Check a simulation's input, and return the table to run and the means of its paths."""
+def prepare(schedule: Schedule, x0: Numbers, ts: Numbers, steps: int, solver: Solver) -> Plan:
+    """Check a simulation's input, and work out all that does not depend on the key."""
     x0 = as_state(x0)
     ts = as_save_times(schedule, ts, x0.dtype)
     require_memory((len(ts), *x0.shape), x0.dtype, "Save fewer times.")
-    scheme = checked_scheme(schedule, ts, steps, solver)
-    means, magnitude, std = _means(scheme.gain, scheme.variance, x0)
-    require_resolved(magnitude, std, x0.dtype, ts)
-    return scheme.table, means
+    require_one_step(solver)
+    plan = _prepare(schedule, solver, x0, ts, as_count(steps, "steps", MAX_STEPS))
+    if not is_traced(plan.scales):
+        _, std, magnitude = np.asarray(plan.scales)
+        if np.isnan(std).any():
+            checked_scheme(schedule, ts, steps, solver)
+        require_resolved(magnitude, std, x0.dtype, ts)
+    return plan
 
 
 def on_each_device(
-    function: Callable[..., Any], devices: tuple[Any, ...], gathered: bool
-) -> Callable[..., Any]:
-    """Map a function of three arguments over equal shares of the last, which runs over paths."""
-    whole, split = PartitionSpec(), PartitionSpec(PATHS_AXIS)
+    function: Callable[[Any, PathKeys], Array], paths: int, devices: tuple[Any, ...], gather: bool
+) -> Callable[[Any, PathKeys], Array]:
+    """Give each device the keys of its own `paths` paths. Shard the results, or give all to all."""
+
+    def on_one(shared: Any, keys: PathKeys) -> Array:
+        result = function(shared, keys.skip(jax.lax.axis_index(_AXIS).astype(jnp.uint32) * paths))
+        return jax.lax.all_gather(result, _AXIS) if gather else result
+
     return jax.shard_map(
-        function,
-        mesh=Mesh(np.array(devices), (PATHS_AXIS,)),
-        in_specs=(whole, whole, split),
-        out_specs=whole if gathered else split,
+        on_one,
+        mesh=Mesh(np.array(devices), (_AXIS,)),
+        in_specs=PartitionSpec(),
+        out_specs=PartitionSpec(None if gather else _AXIS),
         check_vma=False,
     )
 
 
-@jax.jit
-def _means(gain: Array, variance: Array, x0: Array) -> tuple[Array, Array, Array]:
+@eqx.filter_jit
+def _prepare(schedule: Schedule, solver: Solver, x0: Array, ts: Array, steps: int) -> Plan:
+    table, gain, variance, _ = make_scheme(schedule, solver, ts, steps, steps)
     magnitude, std = jnp.abs(gain) * jnp.max(jnp.abs(x0)), safe_sqrt(variance)
-    gain = nan_unless(~unresolved(magnitude, std, x0.dtype), gain)
-    return curve(gain, variance, x0).mean, magnitude, std
+    law = curve(nan_unless(~unresolved(magnitude, std, x0.dtype), gain), variance, x0)
+    return Plan(table, law.mean, jax.lax.stop_gradient(jnp.stack([gain, std, magnitude])))
 
 
-@functools.partial(jax.jit, static_argnames=("paths", "devices"))
+@kernel_jit("paths", "devices")
 def _simulate(
-    table: StepTable, means: Array, key: PRNGKeyArray, paths: int, devices: tuple[Any, ...] | None
+    table: StepTable, means: Array, keys: PathKeys, paths: int, devices: tuple[Any, ...] | None
 ) -> Array:
-    run = run_table if devices is None else on_each_device(run_table, devices, gathered=False)
-    states = run(table, means.reshape(len(means), -1), jax.random.split(key, paths))
-    return states.reshape(paths, *means.shape)
+    share = paths if devices is None else paths // len(devices)
+
+    def run(shared: tuple[StepTable, Array], keys: PathKeys) -> Array:
+        return run_table(*shared, keys, share).reshape(share, *means.shape)
+
+    spread = run if devices is None else on_each_device(run, share, devices, gather=False)
+    return spread((table, means.reshape(len(means), -1)), keys)

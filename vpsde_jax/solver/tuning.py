@@ -1,12 +1,35 @@
 """How the kernel divides its work. No choice here changes a path by more than rounding."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 
+from ..inputs import is_traced
 from ..noise.source import BLOCK
 
 
 def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+def kernel_jit(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit`, using AVX-512 where the CPU has it. XLA stops at 256 bits unless it is asked."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        nested = jax.jit(function, static_argnames=static)
+        options = {"xla_cpu_prefer_vector_width": 512}
+        outermost = jax.jit(function, static_argnames=static, compiler_options=options)
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            # Only the outermost jit may have options.
+            return (nested if is_traced(args) else outermost)(*args)
+
+        return call
+
+    return decorate
 
 
 def rows_per_turn(rows: int, saves: int) -> int:
@@ -25,3 +48,8 @@ def tile_paths(paths: int, times: int, size: int) -> int:
     lanes, saved = (2**17, 2**22) if _on_cpu() else (2**24, 2**28)
     tiles = -(-paths // max(1, min(lanes, saved // times) // size))
     return -(-paths // tiles)
+
+
+def serial_run_length(rows: int) -> int:
+    """How many rows of a recurrence to step through in turn. It saves work but adds launches."""
+    return 16 if _on_cpu() and rows > 4096 else 1

@@ -1,0 +1,26 @@
+"""The `vpsde` command. It parses, prints and draws; the mathematics is elsewhere."""
+
+import typer
+
+from . import commands
+from .output import with_exit_statuses
+
+app = typer.Typer(
+    help="Simulate the variance-preserving SDE, and verify it against its exact law.",
+    epilog="Exit status: 0 pass, 1 fail, 2 bad input, 3 inconclusive.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in (
+    commands.verify,
+    commands.simulate,
+    commands.check,
+    commands.converge,
+    commands.schedule,
+):
+    app.command()(with_exit_statuses(_command))
+
+
+def main() -> None:
+    app(prog_name="vpsde")

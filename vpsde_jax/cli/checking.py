@@ -1,0 +1,52 @@
+"""`vpsde check`."""
+
+from pathlib import Path
+
+import numpy as np
+
+import vpsde_jax as vp
+
+from ..verify.sample_file import SampleFile
+from . import output
+from .parsing import parse_array, parse_schedule, parse_solver
+from .stored_run import stored_schedule
+
+
+def run_check(
+    path: Path,
+    schedule: str | None,
+    x0: str | None,
+    ts: str | None,
+    trajectories: bool,
+    steps: int | None,
+    solver: str | None,
+    tolerance: float,
+    false_alarm: float,
+    as_json: bool,
+) -> None:
+    file = SampleFile(path)
+
+    def given_or_stored(text: str | None, name: str) -> np.ndarray:
+        values = file.extra(name) if text is None else parse_array(text, f"--{name}")
+        if values is None:
+            raise ValueError(f"{path} does not hold the {name} of its samples. Pass --{name}.")
+        return values
+
+    times, start = np.atleast_1d(given_or_stored(ts, "ts")), given_or_stored(x0, "x0")
+    if start.ndim == 0:
+        start = np.broadcast_to(start, file.shape[2:])
+    stored = stored_schedule(file) if schedule is None else None
+    with output.progress_bar("Reading") as progress:
+        report = vp.verify.samples(
+            file,
+            parse_schedule(schedule) if stored is None else stored,
+            start,
+            times,
+            trajectories=trajectories or stored is not None,
+            solver=None if solver is None else parse_solver(solver),
+            steps=steps,
+            tolerance=tolerance,
+            false_alarm=false_alarm,
+            progress=progress,
+        )
+    output.finish(report, as_json)

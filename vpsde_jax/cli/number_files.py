@@ -1,0 +1,66 @@
+"""Numbers from a .npy file or from plain text."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from ..inputs import require_real
+
+MAX_BYTES = 64 * 2**20
+
+
+def read_numbers(path: Path) -> np.ndarray:
+    """An array from .npy. From text, one number to a line or a list, with # comments."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(
+            f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a list of numbers."
+        )
+    if path.suffix.lower() != ".npy":
+        return _from_text(path)
+    try:
+        values = np.array(np.lib.format.open_memmap(path, mode="r"))
+    except (ValueError, EOFError) as error:
+        raise ValueError(
+            f"{path} is truncated, pickled or not a .npy file ({error}). Save numbers with np.save."
+        ) from None
+    require_real(values.dtype, str(path))
+    return values
+
+
+def _from_text(path: Path) -> np.ndarray:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8, or as .npy.") from None
+    if text.startswith("version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer. Run `git lfs pull` to fetch the file.")
+    lines = {
+        number: words
+        for number, line in enumerate(text.splitlines(), 1)
+        if (words := re.findall(r"""[^\s,;\[\]"']+""", line.partition("#")[0]))
+    }
+    values = []
+    for number, words in lines.items():
+        # Only a bracketed list may wrap: two columns could be an index, or a decimal comma.
+        if len(words) > 1 and len(lines) > 1 and "[" not in text:
+            raise ValueError(
+                f"{path}, line {number}, has {len(words)} fields: {' '.join(words[:4])!r}. Put one "
+                "number on each line, with a decimal point and no index column, or all on one line."
+            )
+        for word in words:
+            try:
+                values.append(float(word))
+            except ValueError:
+                raise ValueError(
+                    f"{path}, line {number}: {word[:40]!r} is not a number. Start a heading or a "
+                    "comment with #. A diffusers config must be named *.json."
+                ) from None
+    if (
+        len(lines) == 1
+        and re.search(r"\d,\d", text)
+        and "." not in text
+        and re.search(r"\b0,0\d", text)
+    ):
+        raise ValueError(f"{path} seems to use decimal commas. Write decimal points.")
+    return np.array(values)

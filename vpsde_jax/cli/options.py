@@ -1,0 +1,33 @@
+"""The options that commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+_SCHEDULE_HELP = (
+    "linear, scaled-linear, cosine, sigmoid or ddpm, with optional parameters as in linear:0.1,20 "
+    "or cosine:s=0.01; a diffusers config or model folder; or betas in .npy or text."
+)
+
+Schedule = Annotated[str | None, Option("--schedule", help=_SCHEDULE_HELP, show_default="linear")]
+X0 = Annotated[
+    str | None, Option("--x0", help="The start: numbers such as 1,-0.5, or a .npy or text file.")
+]
+Times = Annotated[
+    str | None,
+    Option(
+        "--ts",
+        help="Save times: numbers such as 0.1,0.5,1, or a file.",
+        show_default="from the schedule",
+    ),
+]
+Paths = Annotated[int, Option(help="How many paths.")]
+Steps = Annotated[int, Option(help="How many equal steps.")]
+Solver = Annotated[str, Option(help="A diffrax solver, such as euler, heun or shark, or exact.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The seed of the key.")]
+Tolerance = Annotated[float, Option(help="The error allowed in the mean and the std, in σ.")]
+FalseAlarm = Annotated[float, Option(help="How often correct samples may fail.")]
+Float64 = Annotated[bool, Option("--float64", help="Simulate in float64.")]
+Json = Annotated[bool, Option("--json", help="Print strict JSON and nothing else.")]
+Plot = Annotated[Path | None, Option(help="Draw a figure in this file: .png, .svg or .pdf.")]

@@ -1,0 +1,137 @@
+"""Command-line text as schedules, solvers and arrays."""
+
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffrax
+import numpy as np
+
+from ..inputs import as_count
+from ..schedules.base import Schedule
+from ..schedules.diffusers import from_diffusers
+from ..schedules.discrete import MAX_ENTRIES, Discrete
+from ..schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
+from ..solver.solvers import Exact, Solver
+from .number_files import read_numbers
+
+
+def _ddpm(beta_start: float = 1e-4, beta_end: float = 0.02, steps: float = 1000) -> Discrete:
+    count = as_count(int(steps) if float(steps).is_integer() else steps, "steps", MAX_ENTRIES)
+    return Discrete(np.linspace(beta_start, beta_end, count))
+
+
+_SCHEDULES: dict[str, Callable[..., Schedule]] = {
+    "linear": Linear,
+    "scaled-linear": ScaledLinear,
+    "cosine": Cosine,
+    "sigmoid": Sigmoid,
+    "ddpm": _ddpm,
+}
+_SOLVERS = [
+    "Euler",
+    "Heun",
+    "Midpoint",
+    "Ralston",
+    "EulerHeun",
+    "ItoMilstein",
+    "StratonovichMilstein",
+    "SEA",
+    "ShARK",
+    "SRA1",
+    "GeneralShARK",
+    "SlowRK",
+    "SPaRK",
+    "Bosh3",
+    "Tsit5",
+    "Dopri5",
+    "Dopri8",
+    "ReversibleHeun",
+]
+
+
+def parse_schedule(text: str | None) -> Schedule:
+    """A name with optional parameters, or a path. A name wins; write ./linear for a file."""
+    text = "linear" if text is None else text
+    name, _, parameters = text.partition(":")
+    if (known := _look_up(name, _SCHEDULES)) is not None:
+        return _with_parameters(name, known, parameters)
+    path = Path(text).expanduser()
+    if not text or not path.exists():
+        raise ValueError(
+            f"{text!r} is neither a file nor a schedule's name. The names are {', '.join(_SCHEDULES)}."
+        )
+    if path.is_dir() or path.suffix.lower() == ".json":
+        return from_diffusers(path)
+    betas = read_numbers(path)
+    betas = betas.ravel() if betas.size == max(betas.shape, default=1) else betas
+    if betas.ndim == 1 and betas.size > 2 and betas[0] > 0.9 and (np.diff(betas) <= 0).all():
+        raise ValueError(
+            f"{path} falls from {betas[0]:g}, so it looks like alphas or alphas_cumprod. Give betas."
+        )
+    try:
+        return Discrete(betas)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def parse_solver(name: str) -> Solver:
+    solvers = {name: getattr(diffrax, name) for name in _SOLVERS} | {"Exact": Exact}
+    if (solver := _look_up(name, solvers)) is None:
+        raise ValueError(f"There is no solver named {name!r}. Choose from {', '.join(solvers)}.")
+    return solver()
+
+
+def parse_array(text: str, option: str) -> np.ndarray:
+    """One number, a list of numbers, or a file of them."""
+    try:
+        return np.squeeze([float(word) for word in split_list(text)])
+    except ValueError:
+        if not Path(text).expanduser().is_file():
+            raise ValueError(
+                f"{option} takes numbers such as 0.1,0.5 or a file, not {text!r}."
+            ) from None
+    return read_numbers(Path(text).expanduser())
+
+
+def parse_counts(text: str) -> list[int]:
+    try:
+        return [int(word) for word in split_list(text)]
+    except ValueError:
+        raise ValueError(f"--steps takes whole numbers such as 16,32,64, not {text!r}.") from None
+
+
+def split_list(text: str) -> list[str]:
+    return re.findall(r"[^\s,\[\]]+", text)
+
+
+def _look_up(name: str, table: dict[str, Any]) -> Any:
+    def letters(word: str) -> str:
+        return re.sub(r"[-_ ]", "", word).lower()
+
+    return {letters(key): value for key, value in table.items()}.get(letters(name))
+
+
+def _with_parameters(name: str, build: Callable[..., Schedule], text: str) -> Schedule:
+    signature = inspect.signature(build.__init__ if isinstance(build, type) else build)
+    names = [parameter for parameter in signature.parameters if parameter != "self"]
+    usage = ValueError(
+        f"{name} takes the numbers {', '.join(names)}, in order or as name=value, not {text!r}."
+    )
+    values: dict[str, float] = {}
+    for position, word in enumerate(split_list(re.sub(r"\s*=\s*", "=", text))):
+        label, _, value = word.rpartition("=")
+        parameter = (
+            _look_up(label, {n: n for n in names})
+            if label
+            else dict(enumerate(names)).get(position)
+        )
+        if parameter is None or parameter in values:
+            raise usage
+        try:
+            values[parameter] = float(value)
+        except ValueError:
+            raise usage from None
+    return build(**values)

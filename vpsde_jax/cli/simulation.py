@@ -1,0 +1,115 @@
+"""`vpsde verify` and `vpsde simulate`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import vpsde_jax as vp
+
+from ..solver.solvers import Solver, name_of
+from ..tables import json_ready
+from ..verify.forward import DEFAULT_X0
+from ..verify.report import run_settings
+from . import output
+from .parsing import parse_array, parse_schedule, parse_solver
+from .stored_run import write_run
+
+_PLOTTED_PATHS = 4096
+_PLOTTED_TIMES = 250
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    schedule: vp.Schedule
+    x0: np.ndarray
+    ts: np.ndarray
+    paths: int
+    steps: int
+    solver: Solver
+    seed: int
+    # The schedule as it was typed, since a table's repr cannot rebuild it.
+    source: str | None
+
+    @classmethod
+    def parse(
+        cls,
+        schedule: str | None,
+        x0: str | None,
+        ts: str | None,
+        paths: int,
+        steps: int,
+        solver: str,
+        seed: int,
+        float64: bool,
+    ) -> "Simulation":
+        if float64:
+            jax.config.update("jax_enable_x64", True)
+        parsed = parse_schedule(schedule)
+        start = np.array(DEFAULT_X0) if x0 is None else parse_array(x0, "--x0").astype(float)
+        times = vp.default_times(parsed) if ts is None else np.atleast_1d(parse_array(ts, "--ts"))
+        return cls(parsed, start, times, paths, steps, parse_solver(solver), seed, schedule)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            "key": jax.random.key(self.seed),
+            "paths": self.paths,
+            "steps": self.steps,
+            "solver": self.solver,
+        }
+
+    def draw(self, axes: list[Any], path: Path) -> None:
+        """Plot a smaller run of the first coordinate that is saved at many times."""
+        nodes = np.unique(np.linspace(0, self.steps, _PLOTTED_TIMES + 1).round())
+        ts, x0 = nodes / self.steps * self.ts[-1], self.x0.flat[0]
+        options = self.options | {"paths": min(self.paths, _PLOTTED_PATHS)}
+        samples = vp.simulate(self.schedule, x0, ts, **options)
+        vp.plot.paths(samples, self.schedule, x0, ts, axes[0])
+        vp.plot.moments(samples, self.schedule, x0, ts, axes[1])
+        output.save_figure(axes, path)
+
+
+def run_verify(
+    run: Simulation, tolerance: float, false_alarm: float, plot: Path | None, as_json: bool
+) -> None:
+    axes = output.new_figure(plot, 2)
+    with output.progress_bar("Simulating") as progress:
+        report = vp.verify.moments(
+            run.schedule,
+            run.x0,
+            run.ts,
+            **run.options,
+            tolerance=tolerance,
+            false_alarm=false_alarm,
+            progress=progress,
+        )
+    if plot is not None:
+        run.draw(axes, plot)
+    typed = {"seed": run.seed} | ({"source": run.source} if run.source else {})
+    output.finish(dataclasses.replace(report, settings=typed | report.settings), as_json)
+
+
+def run_simulate(
+    run: Simulation, path: Path, force: bool, plot: Path | None, as_json: bool
+) -> None:
+    output.require_writable(path)
+    if path.exists() and not force:
+        raise ValueError(f"{path} exists. Pass --force to replace it, or choose another --output.")
+    axes = output.new_figure(plot, 2)
+    with output.progress_bar("Simulating"):
+        samples = np.asarray(vp.simulate(run.schedule, run.x0, run.ts, **run.options))
+    settings = run_settings(seed=run.seed, steps=run.steps, solver=name_of(run.solver))
+    write_run(path, samples, run.ts, run.x0, run.schedule, settings)
+    if plot is not None:
+        run.draw(axes, plot)
+    summary = {
+        "output": str(path),
+        "shape": samples.shape,
+        "dtype": samples.dtype.name,
+        "ts": run.ts,
+    }
+    text = f"Wrote {samples.dtype} samples of shape {samples.shape}, as (paths, times, ...), to {path}."
+    output.show(text, json_ready(summary | settings), as_json)

@@ -1,0 +1,55 @@
+"""The .npz file that `vpsde simulate` writes: `samples`, `ts`, `x0`, and `run`, a JSON string."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..schedules.base import Schedule
+from ..schedules.discrete import Discrete
+from ..schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
+from ..verify.sample_file import SampleFile
+from .output import whole_file
+
+FORMAT = 1
+_CLASSES = {kind.__name__: kind for kind in (Linear, ScaledLinear, Cosine, Sigmoid, Discrete)}
+
+
+def write_run(
+    path: Path,
+    samples: np.ndarray,
+    ts: np.ndarray,
+    x0: np.ndarray,
+    schedule: Schedule,
+    settings: dict[str, Any],
+) -> None:
+    """The schedule is stored by value, so the file does not depend on any other."""
+    names = (
+        ["betas"]
+        if isinstance(schedule, Discrete)
+        else [f.name for f in dataclasses.fields(schedule)]
+    )
+    parameters = {name: getattr(schedule, name).tolist() for name in names}
+    run = {
+        "format": FORMAT,
+        "schedule": type(schedule).__name__,
+        "parameters": parameters,
+    } | settings
+    with whole_file(path) as partial, partial.open("wb") as file:
+        np.savez(file, samples=samples, ts=ts, x0=x0, run=json.dumps(run))
+
+
+def stored_schedule(file: SampleFile) -> Schedule | None:
+    """The schedule of a file from `vpsde simulate`, or None for any other file."""
+    text = file.extra("run")
+    if text is None or text.dtype.kind != "U" or '"format"' not in str(text):
+        return None
+    try:
+        run = json.loads(str(text))
+        if run["format"] == FORMAT:
+            return _CLASSES[run["schedule"]](**run["parameters"])
+    except (KeyError, TypeError, json.JSONDecodeError):
+        raise ValueError(f"The run record in {file.path} is damaged. Pass --schedule.") from None
+    raise ValueError(f"{file.path} has format {run['format']!r}, which needs a newer vpsde.")

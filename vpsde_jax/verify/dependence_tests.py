@@ -1,0 +1,165 @@
+"""Tests of what means and variances miss: dependence between paths, coordinates and times."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Float
+
+from .evidence import Evidence, spread
+from .findings import Allowance, Finding, worst_of
+from .scores import correlation_score, count_score, product_score, std_score
+
+_MOST_TIMES = 8
+_MOST_COLUMNS = 4096
+_PAIR_PRODUCTS = 2**30  # The work that all pairs of coordinates may take, given 128 paths.
+
+
+def dependence_findings(
+    evidence: Evidence, allowed: Allowance, trajectories: bool
+) -> Iterator[Finding]:
+    law = evidence.law
+    noisy = np.flatnonzero(law.std > 0)
+    if len(evidence.wide) < 3 or not noisy.size:
+        return
+    times = noisy[spread(len(noisy), _MOST_TIMES)]
+    yield _repeats(evidence, noisy)
+    if law.mean.shape[1] > 1:
+        yield _coordinate_pairs(evidence, times)
+        yield _lags(evidence, allowed, times, "coordinates")
+        yield _shared_noise(evidence, allowed)
+    yield _lags(evidence, allowed, times, "paths")
+    if trajectories:
+        yield from _between_times(evidence, allowed)
+
+
+def _repeats(evidence: Evidence, times: np.ndarray) -> Finding:
+    law, count = evidence.law, len(evidence.hashes)
+    # Correct float32 samples repeat single values, and 32-bit seeds repeat whole paths. Only one
+    # time's worth of randomness counts, because all times may share one ε.
+    grain = 4 * evidence.coarse_spacing
+    per_value = np.minimum(
+        grain * (1 + np.abs(law.mean / law.scale)[:, evidence.hashed_columns]), 1
+    )
+    chance = per_value[times].prod(axis=1).min() + 2.0**-32
+    repeats = np.count_nonzero(np.diff(np.sort(evidence.hashes)) == 0)
+    score = count_score(repeats, count, 0, min(chance * count / 2, 1))
+    message = f"{repeats:,} of {count:,} paths repeat another. Is a key or a seed reused?"
+    return Finding("repeats", float(score), 1, message)
+
+
+def _coordinate_pairs(evidence: Evidence, times: np.ndarray) -> Finding:
+    law = evidence.law
+    columns = np.arange(min(law.mean.shape[1], _MOST_COLUMNS))
+    paths = max(_PAIR_PRODUCTS // (len(columns) ** 2 * len(times)), 128)
+    head = evidence.wide[:paths, :, : len(columns)]
+    pairs = [_closest_pair(_centred(head[:, time])) for time in times]
+    worst = int(np.argmax([abs(correlation) for correlation, _, _ in pairs]))
+    correlation, first, second = pairs[worst]
+    return Finding(
+        "coordinates",
+        float(correlation_score(correlation, len(head) - 2)),
+        len(times) * len(columns) * (len(columns) - 1) // 2,
+        f"coordinates {law.coordinate(first)} and {law.coordinate(second)} share noise "
+        f"{law.place(times[worst])}: their correlation is {correlation:.3g}",
+    )
+
+
+def _lags(evidence: Evidence, allowed: Allowance, times: np.ndarray, along: str) -> Finding:
+    """Correlation at every distance along the paths, or along the flattened coordinates."""
+    head, axis = (evidence.tall, 0) if along == "paths" else (evidence.wide, 1)
+    paths, _, columns = head.shape
+    length = (paths, columns)[axis]
+    overlaps = np.arange(length - 1, 0, -1)
+    terms = overlaps * (columns if axis == 0 else paths - 1)
+    padded = 1 << (2 * length - 1).bit_length()
+
+    def lagged_products(time: int) -> Float[np.ndarray, " lags"]:
+        spectrum = np.fft.rfft(_centred(head[:, time]), padded, axis)
+        power = (spectrum.real**2 + spectrum.imag**2).sum(axis=1 - axis, dtype=np.float64)
+        products = np.fft.irfft(power, padded)[:length]
+        # Centring over paths makes them slightly anticorrelated. This undoes that.
+        return products[1:] + (axis == 0) * overlaps * products[0] / (paths * (paths - 1))
+
+    products = np.stack([lagged_products(time) for time in times])
+    # The score rises with the sum and falls with the terms, so rank cheaply and score the worst.
+    scaled = products / (1 + allowed.std[times]) ** 2
+    norm = paths / (paths - 1)
+    time, lag = np.unravel_index(
+        np.argmax(np.sqrt(terms / 2 + 2 * norm * np.abs(scaled)) - np.sqrt(terms / 2)), scaled.shape
+    )
+    return Finding(
+        along,
+        float(product_score(scaled[time, lag], terms[lag], norm)),
+        scaled.size,
+        f"{along} {lag + 1:,} apart share noise {evidence.law.place(times[time])}: their "
+        f"correlation is {products[time, lag] / terms[lag]:.3g}",
+    )
+
+
+def _shared_noise(evidence: Evidence, allowed: Allowance) -> Finding:
+    """A faint noise common to many coordinates adds up in their sum."""
+    sums, law = evidence.sum_moments, evidence.law
+    return worst_of(
+        "coordinates",
+        (law.std > 0) * std_score(sums.variance, sums.count - 1, allowed.std[:, 0]),
+        lambda t: (
+            f"the coordinates share noise {law.place(t)}: their sum has {sums.variance[t]:.3g} "
+            "times the variance that independent ones would give"
+        ),
+    )
+
+
+def _between_times(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
+    """The noise that enters between saves must have the right size, and be independent."""
+    law, z = evidence.law, _centred(evidence.wide)
+    paths, _, size = z.shape
+    signal = np.where(law.std > 0, law.gain / law.scale[:, 0], np.inf)
+    kept = np.append(0, signal[1:] / signal[:-1])
+    fresh = np.sqrt(1 - kept**2)
+    # Skip steps that add too little noise to tell from rounding.
+    blur = (2 * evidence.rounding + 4 * evidence.coarse_spacing / fresh) / fresh
+    times = np.flatnonzero((law.std > 0) & (blur < 0.1))
+    if len(times) < 2:
+        return
+    new = (z[:, times] - kept[times, None] * z[:, times - 1]) / fresh[times, None]
+    new = np.moveaxis(new, 1, 2).reshape(paths * size, -1)
+    freedom, slack = size * (paths - 1), allowed.std[times, 0] + blur[times]
+    variance = np.einsum("nt,nt->t", new, new) / freedom
+    yield worst_of(
+        "times",
+        std_score(variance, freedom, slack),
+        lambda j: (
+            f"the noise gained since the last save has {variance[j]:.3g} times its due variance "
+            f"{law.place(times[j])}. One path must be one Brownian motion, not one ε for all "
+            "times or a new draw at each"
+        ),
+    )
+    new = new[:, :_MOST_COLUMNS]
+    correlation, first, second = _closest_pair(new)
+    excess = max(abs(correlation) - max(slack[first], slack[second]), 0)
+    yield Finding(
+        "times",
+        float(correlation_score(excess, freedom - 1)),
+        new.shape[1] * (new.shape[1] - 1) // 2,
+        f"the covariance between times is wrong: the noise gained {law.place(times[first])} and "
+        f"{law.place(times[second])} has a correlation of {correlation:.3g}",
+    )
+
+
+def _centred(z: Float[np.ndarray, "paths ..."]) -> Float[np.ndarray, "paths ..."]:
+    return z - z.mean(axis=0, dtype=np.float64).astype(z.dtype)
+
+
+def _closest_pair(centred: Float[np.ndarray, "rows columns"]) -> tuple[float, int, int]:
+    """The largest correlation between two columns, and which they are."""
+    lengths = np.sqrt(np.einsum("ij,ij->j", centred, centred, dtype=np.float64))
+    # With few rows a chance correlation comes closer to 1 than float32 can tell.
+    dtype = np.float32 if len(centred) >= 32 else np.float64
+    units = (centred / np.where(lengths > 0, lengths, 1)).astype(dtype)
+    correlations = units.T @ units.copy()
+    np.fill_diagonal(correlations, 0)
+    flat = max(
+        correlations.argmax(), correlations.argmin(), key=lambda i: abs(correlations.flat[i])
+    )
+    first, second = sorted(divmod(int(flat), len(correlations)))
+    return float(correlations[first, second]), first, second

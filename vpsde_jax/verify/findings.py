@@ -1,0 +1,30 @@
+"""What every test is given, and what it returns."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+
+class Allowance(NamedTuple):
+    """At each time, the errors that the tests must let pass, in stds."""
+
+    mean: Float[np.ndarray, "times 1"]
+    std: Float[np.ndarray, "times 1"]
+
+
+class Finding(NamedTuple):
+    """The worst score among a family of tests, and what it would mean if it were no accident."""
+
+    cause: str
+    score: float
+    tests: int
+    message: str
+
+
+def worst_of(cause: str, scores: np.ndarray, describe: Callable[..., str]) -> Finding:
+    """`describe` takes the index of the worst score. A NaN is the worst of all."""
+    scores = np.nan_to_num(scores, nan=np.inf, posinf=np.inf)
+    index = np.unravel_index(scores.argmax(), scores.shape)
+    return Finding(cause, float(scores[index]), scores.size, describe(*map(int, index)))

@@ -1,0 +1,232 @@
+"""Verdicts on the forward process: this package's simulation, or anyone's samples."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import diffrax
+import jax
+import numpy as np
+from jaxtyping import Float, PRNGKeyArray
+
+from ..convergence.bias import steps_needed
+from ..inputs import (
+    MAX_PATHS,
+    Numbers,
+    as_count,
+    as_fraction,
+    as_key,
+    as_state,
+    is_traced,
+    require_real,
+)
+from ..moments import Moments, Progress, estimate_moments
+from ..schedules.base import Schedule, as_save_times
+from ..schedules.default_times import default_times
+from ..solver.resolution import require_resolved
+from ..solver.simulate import prepare, simulate
+from ..solver.solvers import Solver, name_of
+from .evidence import CHUNK_NUMBERS, Evidence, head_paths
+from .law import Law, spacing_of
+from .report import Report, run_settings
+from .sample_file import SampleFile
+from .traceable import require_sample_shape
+from .verdict import Standard, judge
+
+# Not zero, which would hide a wrong mean, and two coordinates, which could share noise.
+DEFAULT_X0 = (1.0, -0.5)
+
+
+def moments(
+    schedule: Schedule,
+    x0: Numbers | None = None,
+    ts: Numbers | None = None,
+    *,
+    key: PRNGKeyArray,
+    paths: int = 65_536,
+    steps: int = 1000,
+    solver: Solver = diffrax.Euler(),
+    tolerance: float = 0.05,
+    false_alarm: float = 1e-6,
+    progress: Progress | None = None,
+) -> Report:
+    """Simulate, and ask two questions.
+
+    Is the scheme's exact law within `tolerance` of the closed form? That is bias, and needs no
+    sampling. Do the paths follow the scheme's law? That fails by chance at most `false_alarm` of
+    the time.
+    """
+    _require_concrete(schedule, x0, ts, key)
+    key, paths = as_key(key), as_count(paths, "paths", MAX_PATHS)
+    standard = _standard(tolerance, false_alarm, trajectories=True, sharp=True, same_rounding=True)
+    x0 = as_state(DEFAULT_X0 if x0 is None else x0)
+    times = _times(schedule, default_times(schedule) if ts is None else ts)
+    law = Law.of_scheme(prepare(schedule, x0, times, steps, solver), times)
+    exact = Law.exact(schedule, x0, times)
+    settings = _settings(
+        schedule,
+        x0,
+        times,
+        standard,
+        key=key,
+        paths=paths,
+        steps=steps,
+        solver=name_of(solver),
+        dtype=x0.dtype.name,
+        backend=jax.default_backend(),
+    )
+
+    run: dict[str, Any] = {"key": key, "steps": steps, "solver": solver}
+    head = np.asarray(
+        simulate(schedule, x0, times, paths=min(paths, head_paths(law.mean.size)), **run)
+    )
+    with np.errstate(all="ignore"):
+        bias = np.nan_to_num(law.bias(exact), nan=np.inf, posinf=np.inf, neginf=-np.inf)
+        biased = np.abs(bias).max() > tolerance
+        evidence = Evidence(law, len(head), spacing_of(head.dtype), _chunks(head, law, None))
+        # More paths cannot undo a bias.
+        if paths > len(head) and not biased:
+            streamed = estimate_moments(schedule, x0, times, paths=paths, progress=progress, **run)
+            mean, squares = (x.reshape(law.mean.shape) for x in (streamed.mean, streamed.squares))
+            evidence.moments = Moments(paths, (mean - law.mean) / law.scale, squares / law.scale**2)
+        report = judge(evidence, exact, standard, settings)
+    if biased:
+        return _failed_on_bias(
+            report, _describe_bias(bias, law), schedule, solver, x0, times, tolerance
+        )
+    if report.passed:
+        message = f"{report.message[:-1]}, which is within {tolerance:g}σ of the closed form."
+        return dataclasses.replace(report, message=message)
+    return report
+
+
+def samples(
+    samples: Any,
+    schedule: Schedule,
+    x0: Numbers,
+    ts: Numbers,
+    *,
+    trajectories: bool = False,
+    solver: Solver | None = None,
+    steps: int | None = None,
+    tolerance: float = 0.05,
+    false_alarm: float = 1e-6,
+    progress: Progress | None = None,
+) -> Report:
+    """Judge samples of shape `(paths, len(ts), *x0.shape)`, from anything NumPy can convert.
+
+    They must be within `tolerance` of the closed form or, given `steps` and `solver` (by default
+    Euler), follow that scheme's law exactly. With `trajectories`, each row must be one path.
+    """
+    _require_concrete(samples, schedule, x0, ts)
+    if solver is not None and steps is None:
+        raise ValueError("A scheme's law depends on its number of steps. Pass steps with solver.")
+    standard = _standard(tolerance, false_alarm, trajectories=trajectories, sharp=steps is not None)
+    x0, times = as_state(x0, dtype=np.float64), _times(schedule, ts)
+    if not isinstance(samples, SampleFile):
+        samples = np.asarray(samples)
+        require_real(samples.dtype, "samples")
+    require_sample_shape(samples.shape, len(times), x0.shape)
+    law = exact = Law.exact(schedule, x0, times)
+    if steps is not None:
+        solver = diffrax.Euler() if solver is None else solver
+        with jax.enable_x64(True):
+            law = Law.of_scheme(prepare(schedule, x0, times, steps, solver), times)
+    if not np.issubdtype(samples.dtype, np.integer):
+        require_resolved(np.abs(law.mean).max(axis=1), law.std, samples.dtype, times)
+    settings = _settings(
+        schedule,
+        x0,
+        times,
+        standard,
+        paths=samples.shape[0],
+        trajectories=trajectories,
+        solver=solver and name_of(solver),
+        steps=steps,
+        dtype=samples.dtype.name,
+    )
+    with np.errstate(all="ignore"):
+        evidence = Evidence(
+            law, samples.shape[0], spacing_of(samples.dtype), _chunks(samples, law, progress)
+        )
+        report = judge(evidence, exact, standard, settings)
+        if law is exact:
+            return report
+        note = f"Not judged, the scheme's own bias: {_describe_bias(law.bias(exact), law)}."
+    return dataclasses.replace(report, notes=(*report.notes, note))
+
+
+def _chunks(
+    samples: np.ndarray | SampleFile, law: Law, progress: Progress | None
+) -> Iterator[np.ndarray]:
+    total, size = samples.shape[0], max(CHUNK_NUMBERS // law.mean.size, 1)
+    starts = range(0, total, size)
+    stored = isinstance(samples, SampleFile)
+    chunks = samples.chunks(size) if stored else (samples[start : start + size] for start in starts)
+    for start, chunk in zip(starts, chunks, strict=True):
+        yield chunk
+        if progress is not None:
+            progress(start + len(chunk), total)
+
+
+def _describe_bias(bias: Float[np.ndarray, "2 times size"], law: Law) -> str:
+    kind, time, flat = map(int, np.unravel_index(np.abs(bias).argmax(), bias.shape))
+    quantity = ("mean", "std")[kind]
+    return f"its {quantity} is off by {bias[kind, time, flat]:+.3g}σ {law.place(time, flat)}"
+
+
+def _failed_on_bias(
+    report: Report,
+    bias: str,
+    schedule: Schedule,
+    solver: Solver,
+    x0: Any,
+    times: np.ndarray,
+    tolerance: float,
+) -> Report:
+    needed = None
+    try:
+        needed = steps_needed(schedule, solver, times, tolerance=tolerance, x0=x0)
+        remedy = f"It needs {needed:,} steps to be within {tolerance:g}σ."
+    except ValueError as unreachable:
+        remedy = str(unreachable)
+    message = (
+        f"The scheme has too much bias. For {name_of(solver)} with {report.settings['steps']:,} "
+        f"steps, {bias}. {remedy}"
+    )
+    return dataclasses.replace(
+        report,
+        verdict="fail",
+        cause="bias",
+        message=message,
+        steps_needed=needed,
+        paths_needed=None,
+    )
+
+
+def _standard(tolerance: float, false_alarm: float, **kind: bool) -> Standard:
+    return Standard(
+        as_fraction(tolerance, "tolerance"), as_fraction(false_alarm, "false_alarm"), **kind
+    )
+
+
+def _times(schedule: Schedule, ts: Numbers) -> Float[np.ndarray, " times"]:
+    return np.asarray(as_save_times(schedule, ts, np.float64))
+
+
+def _settings(
+    schedule: Schedule, x0: Any, times: np.ndarray, standard: Standard, **run: Any
+) -> dict[str, Any]:
+    return run_settings(
+        schedule=repr(schedule),
+        x0=np.asarray(x0),
+        ts=times,
+        **run,
+        tolerance=standard.tolerance,
+        false_alarm=standard.false_alarm,
+    )
+
+
+def _require_concrete(*inputs: Any) -> None:
+    if is_traced(inputs):
+        raise ValueError("A verdict cannot be traced. Under jit, vmap or grad, use verify.compare.")

@@ -1,0 +1,129 @@
+"""Tests of the law at each time: its mean, its std and its shape."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import ndtr
+
+from .evidence import EDGES, Evidence
+from .findings import Allowance, Finding, worst_of
+from .scores import count_score, mean_score, std_score, variance_z
+
+
+def marginal_findings(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
+    """The first two are each coordinate's mean and std."""
+    law, moments = evidence.law, evidence.moments
+    count, size = moments.count, law.mean.shape[1]
+    noisy = law.std[:, None] > 0
+    mean_scores = noisy * mean_score(moments.mean, count, *allowed)
+    std_scores = noisy * std_score(moments.variance, count - 1, allowed.std)
+    yield worst_of(
+        "mean",
+        mean_scores,
+        lambda t, i: f"the mean is off by {moments.mean[t, i]:+.3g}σ {law.place(t, i)}",
+    )
+    yield worst_of(
+        "std",
+        std_scores,
+        lambda t, i: (
+            f"the std is off by {moments.variance[t, i] ** 0.5 - 1:+.1%} {law.place(t, i)}"
+        ),
+    )
+    if size > 1:
+        yield from _pooled(evidence, allowed)
+        yield _together("mean", mean_scores, evidence)
+        yield _together("std", std_scores, evidence)
+    yield _shape(evidence, allowed)
+
+
+def noiseless_failure(evidence: Evidence) -> str | None:
+    """Where σ = 0 the samples must equal the mean, to rounding."""
+    law, moments = evidence.law, evidence.moments
+    distance = np.sqrt(moments.mean**2 + moments.squares / moments.count)
+    rounding = 4 * evidence.coarse_spacing * np.abs(law.mean)
+    excess = np.where(law.std[:, None] == 0, distance - rounding, 0)
+    time, flat = map(int, np.unravel_index(excess.argmax(), excess.shape))
+    if excess[time, flat] <= 0:
+        return None
+    return (
+        f"σ = 0 {law.place(time, flat)}, so every sample should be {law.mean[time, flat]:g}, but "
+        f"they are off by {distance[time, flat]:.3g}"
+    )
+
+
+def _pooled(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
+    law, moments = evidence.law, evidence.moments
+    count, size = moments.count, law.mean.shape[1]
+    noisy = law.std[:, None] > 0
+    # A wrong offset moves all coordinates alike, and a wrong factor moves them along x₀.
+    x0 = law.mean[np.abs(law.gain).argmax()]
+    directions = np.stack([np.ones(size), x0 if x0.any() else np.ones(size)], axis=1)
+    directions /= np.abs(directions).max(axis=0)
+    directions /= np.linalg.norm(directions, axis=0)
+    shifts = moments.mean @ directions
+    reach = allowed.mean * np.abs(directions).sum(axis=0)
+    yield worst_of(
+        "mean",
+        noisy * mean_score(shifts, count, reach, allowed.std),
+        lambda t, along: (
+            f"the mean is off by {shifts[t, along] / size**0.5:+.3g}σ {law.place(t)}, pooled "
+            + ("along x0" if along else "over the coordinates")
+        ),
+    )
+    variance = moments.variance.mean(axis=1, keepdims=True)
+    yield worst_of(
+        "std",
+        noisy * std_score(variance, size * (count - 1), allowed.std),
+        lambda t, _: f"the pooled std is off by {variance[t, 0] ** 0.5 - 1:+.1%} {law.place(t)}",
+    )
+
+
+def _together(cause: str, scores: Float[np.ndarray, "times size"], evidence: Evidence) -> Finding:
+    """Many errors, each too small to see alone, whose signs cancel in the pooled tests."""
+    return worst_of(
+        cause,
+        variance_z(np.mean(scores**2, axis=1), scores.shape[1]),
+        lambda t: (
+            f"the {cause} is off in many coordinates, most of all "
+            + evidence.law.place(t, int(scores[t].argmax()))
+        ),
+    )
+
+
+def _shape(evidence: Evidence, allowed: Allowance) -> Finding:
+    """The share of samples below each edge, and inside ±edge, against every Gaussian allowed."""
+    law = evidence.law
+    total = evidence.histogram[0].sum()
+    below = evidence.histogram.cumsum(axis=1)[:, :-1]
+    outer = EDGES > 0
+    radii = EDGES[outer]
+    hits = np.concatenate([below, (below - below[:, ::-1])[:, outer]], axis=1)
+
+    # Rounding can carry a sample across an edge.
+    blur = evidence.rounding[:, None] + evidence.spacing * (1 + np.abs(EDGES[0]))
+    shift, narrow, wide = allowed.mean, np.maximum(1 - allowed.std, 1e-9), 1 + allowed.std
+    lows, highs = (
+        [ndtr((EDGES + side * (shift + blur)) / s) for s in (narrow, wide)] for side in (-1, 1)
+    )
+    least_inside = ndtr((radii - blur - shift) / wide) - ndtr((blur - radii - shift) / wide)
+    least_inside = np.where(radii - blur > shift, least_inside, 0)
+    low = np.concatenate([np.minimum(*lows), least_inside], axis=1)
+    high = np.concatenate([np.maximum(*highs), 2 * ndtr((radii + blur) / narrow) - 1], axis=1)
+
+    def describe(time: int, column: int) -> str:
+        share = hits[time, column] / total
+        if column < len(EDGES):
+            edge = EDGES[column]
+            region, expected = f"{'below' if edge < 0 else 'above'} {edge:+g}σ", ndtr(-abs(edge))
+            share = share if edge < 0 else 1 - share
+        else:
+            radius = radii[column - len(EDGES)]
+            region, expected, share = f"beyond ±{radius:g}σ", 2 * ndtr(-radius), 1 - share
+        return (
+            f"the noise is not Gaussian {law.place(time)}: a share of {share:.3g} lies {region}, "
+            f"where {expected:.3g} should"
+        )
+
+    scores = count_score(hits, total, low, high)
+    return worst_of("shape", np.where(law.std[:, None] > 0, scores, 0), describe)

@@ -1,0 +1,107 @@
+"""Samples in a .npy or .npz file, read a few paths at a time and never unpickled."""
+
+import contextlib
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ..inputs import require_memory, require_real
+
+_MOST_SMALL_NUMBERS = 2**26
+
+
+class SampleFile:
+    """An .npz file holds them as `samples` or as its only large array, perhaps with `ts` and `x0`."""
+
+    def __init__(self, path: Path):
+        self.path = path
+        self._member: str | None = None
+        with self._explained():
+            with path.open("rb") as file:
+                magic = file.read(len(npy.MAGIC_PREFIX))
+            if magic.startswith(b"PK"):
+                with zipfile.ZipFile(path) as archive:
+                    self._members = {
+                        name.lower().removesuffix(".npy"): name for name in archive.namelist()
+                    }
+                self._member = self._samples_member()
+            elif magic != npy.MAGIC_PREFIX:
+                raise ValueError("it is not a .npy or .npz file, and pickles are never loaded")
+            with self._open(self._member) as file:
+                self.shape, self._fortran, self.dtype = _read_header(file)
+                stored = path.stat().st_size - file.tell()
+            if self._member is None and stored < math.prod(self.shape) * self.dtype.itemsize:
+                raise EOFError
+        require_real(self.dtype, str(path))
+
+    def extra(self, name: str) -> np.ndarray | None:
+        """A small array stored beside the samples."""
+        if self._member is None or name not in self._members:
+            return None
+        with self._explained(), self._open(self._members[name]) as file:
+            shape, _, dtype = _read_header(file)
+            if math.prod(shape) * dtype.itemsize > 8 * _MOST_SMALL_NUMBERS:
+                raise ValueError(f"its {name} is too large, with shape {shape}")
+            file.seek(0)
+            return npy.read_array(file, allow_pickle=False)
+
+    def chunks(self, paths: int) -> Iterator[np.ndarray]:
+        """The samples, `paths` at a time."""
+        with self._explained(), self._open(self._member) as file:
+            if self._fortran and self._member is not None:
+                require_memory(self.shape, self.dtype, "Save the samples in C order, or as .npy.")
+                whole = npy.read_array(file, allow_pickle=False)
+                yield from (whole[start : start + paths] for start in range(0, len(whole), paths))
+                return
+            _read_header(file)
+            for start in range(0, self.shape[0], paths):
+                if self._fortran:
+                    # Mapping the file anew lets go of the pages that were read.
+                    yield np.array(np.load(self.path, mmap_mode="r")[start : start + paths])
+                    continue
+                shape = (min(paths, self.shape[0] - start), *self.shape[1:])
+                size = math.prod(shape) * self.dtype.itemsize
+                if len(data := file.read(size)) < size:
+                    raise EOFError
+                yield np.frombuffer(data, self.dtype).reshape(shape)
+
+    def _samples_member(self) -> str:
+        candidates = [name for name in self._members if name not in ("ts", "x0", "run")]
+        if "samples" in candidates:
+            return self._members["samples"]
+        if len(candidates) != 1:
+            raise ValueError(f"none of its arrays, {sorted(self._members)}, is named samples")
+        return self._members[candidates[0]]
+
+    @contextlib.contextmanager
+    def _open(self, member: str | None) -> Iterator[IO[bytes]]:
+        if member is None:
+            with self.path.open("rb") as file:
+                yield file
+        else:
+            with zipfile.ZipFile(self.path) as archive, archive.open(member) as stream:
+                yield stream
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        remedy = "Save the samples again with np.save, or with np.savez(file, samples=...)."
+        try:
+            yield
+        except (EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{self.path} is truncated or damaged. {remedy}") from error
+        except ValueError as error:
+            raise ValueError(f"Cannot read {self.path}: {error}. {remedy}") from error
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    major, _ = npy.read_magic(file)
+    header = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(file)
+    if header[2].hasobject:
+        raise ValueError("it holds pickled Python objects, which are never loaded")
+    return header

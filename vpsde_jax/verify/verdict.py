@@ -1,0 +1,128 @@
+"""From evidence to a verdict. Every check of samples ends here."""
+
+import dataclasses
+from typing import Any
+
+from ..moments import Moments
+from . import power
+from .dependence_tests import dependence_findings
+from .evidence import Evidence
+from .findings import Allowance
+from .law import Law
+from .marginal_tests import marginal_findings, noiseless_failure
+from .moment_table import moment_rows
+from .report import Report
+from .scores import critical_score
+
+_MOMENT_SHARE = 0.25  # Of the false alarms, for each coordinate's mean and again for its std.
+_LAW_ROUNDING = 1e-6  # A float32 step table gives its law to about this.
+
+
+@dataclasses.dataclass(frozen=True)
+class Standard:
+    """What samples are held to."""
+
+    tolerance: float
+    false_alarm: float
+    trajectories: bool = False
+    # Whether they should follow the law exactly, where otherwise within tolerance will do.
+    sharp: bool = False
+    # Whether the law's mean is the very float that they were built on.
+    same_rounding: bool = False
+
+
+def judge(evidence: Evidence, exact: Law, standard: Standard, settings: dict[str, Any]) -> Report:
+    """Fail if any test does. Otherwise pass if the sample is large enough to mean something."""
+    law = evidence.law
+    if evidence.non_finite is not None:
+        (path, time, *coordinate), value = evidence.non_finite
+        where = f"samples[{', '.join(map(str, (path, time, *coordinate)))}]"
+        message = f"{where} is {value}, in path {path} {law.place(time)}."
+        return Report("fail", message.replace(" nan", " NaN"), [], settings, cause="non-finite")
+    report = Report("fail", "", moment_rows(evidence, exact), settings)
+    if (failure := noiseless_failure(evidence)) is not None:
+        return dataclasses.replace(report, cause="mean", message=f"Mismatch: {failure}.")
+    noisy = law.std > 0
+    if not noisy.any():
+        return dataclasses.replace(
+            report, verdict="pass", message="σ = 0, and every sample is exact."
+        )
+
+    count, size = evidence.moments.count, law.mean.shape[1]
+    moments = Moments(count, evidence.moments.mean[noisy], evidence.moments.squares[noisy])
+    critical = critical_score(standard.false_alarm * _MOMENT_SHARE, law.mean.size)
+    if count > 1:
+        allowed = _allowance(evidence, standard)
+        findings = [
+            *marginal_findings(evidence, allowed),
+            *dependence_findings(evidence, allowed, standard.trajectories),
+        ]
+        other_share = (1 - 2 * _MOMENT_SHARE) / (len(findings) - 2)
+        pooled = size > power.MOST_UNPOOLED
+        detectable = power.detectable_errors(
+            count,
+            size if pooled else 1,
+            critical_score(standard.false_alarm * other_share, 2 * len(law.std))
+            if pooled
+            else critical,
+            *(float(limit[noisy].max()) for limit in allowed),
+        )
+        report = dataclasses.replace(
+            report, detectable=detectable, notes=(_power_note(detectable, pooled),)
+        )
+        failures = [
+            finding
+            for number, finding in enumerate(findings)
+            if not finding.score
+            <= critical_score(
+                standard.false_alarm * (_MOMENT_SHARE if number < 2 else other_share), finding.tests
+            )
+        ]
+        if failures:
+            # A wrong mean or std upsets the later tests too, so it explains them.
+            worst = max(
+                [f for f in failures if f in findings[:2]] or failures[:1], key=lambda f: f.score
+            )
+            against = " with the scheme's law" if standard.sharp else ""
+            message = (
+                f"Mismatch{against}: {worst.message}{'' if worst.message.endswith('?') else '.'}"
+            )
+            return dataclasses.replace(report, cause=worst.cause, message=message)
+        if pooled:
+            reach = power.largest_rms_error(moments)
+        elif standard.sharp:
+            reach = max(detectable.values())
+        else:
+            reach = power.largest_error(moments, critical, standard.tolerance)
+        if reach <= standard.tolerance:
+            return dataclasses.replace(
+                report, verdict="pass", message=_pass_message(count, standard, pooled)
+            )
+
+    needed = power.paths_needed(moments, critical, standard.tolerance, standard.sharp)
+    message = (
+        f"Nothing failed, but {count:,} paths are too few to rule out an error of "
+        f"{standard.tolerance:g}σ. Use about {needed:,}."
+    )
+    return dataclasses.replace(report, verdict="inconclusive", message=message, paths_needed=needed)
+
+
+def _allowance(evidence: Evidence, standard: Standard) -> Allowance:
+    rounding = evidence.rounding[:, None]
+    error = _LAW_ROUNDING if standard.sharp else standard.tolerance
+    return Allowance(error + rounding * (not standard.same_rounding), error + rounding**2 / 8)
+
+
+def _pass_message(count: int, standard: Standard, pooled: bool) -> str:
+    if standard.sharp:
+        return f"{count:,} paths follow the scheme's exact law."
+    where = "in root mean square over the coordinates" if pooled else "in every coordinate"
+    return f"The mean and std of {count:,} paths are within {standard.tolerance:g}σ of the closed form, {where}."
+
+
+def _power_note(detectable: dict[str, float], pooled: bool) -> str:
+    where = "across the coordinates" if pooled else "in any one coordinate"
+    return (
+        f"With 99% power, this run detects an error {where} of {detectable['mean']:.2g}σ in the "
+        f"mean or {100 * detectable['std']:.3g}% in the std."
+    )
