@@ -16,7 +16,9 @@ def beta(t, beta_max):
 
 
 def plain_scan(key, x0, beta_max, *, paths, steps, saves, remat=False):
-    """A hand-written scan over one flat state, which is its fastest layout."""
+    """A hand-written scan over one flat state, padded to a round size: its fastest layout."""
+    flat = jnp.tile(x0.ravel(), paths)
+    padded = jnp.pad(flat, (0, -flat.size % 32 if flat.size > 1000 else 0))
 
     def step(x, k):
         rate = beta(k / steps, beta_max) / steps
@@ -28,8 +30,8 @@ def plain_scan(key, x0, beta_max, *, paths, steps, saves, remat=False):
         return x, x
 
     numbers = jnp.arange(steps).reshape(saves, -1)
-    _, states = jax.lax.scan(run_to_save, jnp.tile(x0.ravel(), paths), numbers)
-    return states.reshape(saves, paths, *x0.shape).swapaxes(0, 1)
+    _, states = jax.lax.scan(run_to_save, padded, numbers)
+    return states[:, : flat.size].reshape(saves, paths, *x0.shape).swapaxes(0, 1)
 
 
 def diffrax_solve(path, x0, beta_max, steps, saves, solver, adjoint):
@@ -77,6 +79,46 @@ def diffrax_one_state(key, x0, beta_max, *, paths, steps, saves, solver=diffrax.
     flat = jnp.tile(x0.ravel(), paths)
     states = diffrax_unsafe(key, flat, beta_max, paths=1, steps=steps, saves=saves, solver=solver)
     return states.reshape(saves, paths, *x0.shape).swapaxes(0, 1)
+
+
+def monte_carlo_study(key, counts, paths):
+    """Euler's strong errors on plain diffrax, against a grid four times finer than the finest."""
+
+    def final_states(steps):
+        tolerance = 1 / (4 * counts[-1])
+        path = diffrax.VirtualBrownianTree(0, 1, tolerance, (paths,), key)
+        adjoint = diffrax.RecursiveCheckpointAdjoint()
+        return diffrax_solve(path, jnp.ones(paths), 20.0, steps, 1, diffrax.Euler(), adjoint)
+
+    reference = final_states(4 * counts[-1])
+    return [jnp.sqrt(jnp.mean((final_states(steps) - reference) ** 2)) for steps in counts]
+
+
+def reverse_scan(key, score, x, steps):
+    """The reverse SDE from 1 to 0.001, for a score that takes one state."""
+    dt = 0.999 / steps
+
+    def step(x, k):
+        t = 1 - k * dt
+        rate = beta(t, 20.0) * dt
+        noise = jax.random.normal(jax.random.fold_in(key, k), (x.size,)).reshape(x.shape)
+        return x + rate * (x / 2 + jax.vmap(score, (0, None))(x, t)) + jnp.sqrt(rate) * noise, None
+
+    return jax.lax.scan(step, x, jnp.arange(steps))[0]
+
+
+def custom_sde(path, drift, diffusion, x, end, steps):
+    """One Euler path of any SDE with diagonal noise."""
+
+    def operator(t, x, _):
+        return lineax.DiagonalLinearOperator(jnp.broadcast_to(diffusion(t, x), x.shape))
+
+    terms = diffrax.MultiTerm(
+        diffrax.ODETerm(lambda t, x, _: drift(t, x)), diffrax.ControlTerm(operator, path)
+    )
+    return diffrax.diffeqsolve(
+        terms, diffrax.Euler(), 0.0, end, end / steps, x, max_steps=steps + 1
+    ).ys
 
 
 def numpy_loop(x0, beta_max, *, paths, steps, saves):

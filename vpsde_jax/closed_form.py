@@ -19,6 +19,9 @@ class Gaussian(eqx.Module):
     mean: Float[Array, "*shape"]
     variance: Float[Array, "*shape"]
 
+    # Lets `jax.jit` take a bound method; hashing the arrays would fail.
+    __hash__ = object.__hash__
+
     @property
     def std(self) -> Float[Array, "*shape"]:
         return safe_sqrt(self.variance)
@@ -82,7 +85,7 @@ def curve(gain: Float[Array, " t"], variance: Float[Array, " t"], x0: Array) -> 
 
 
 @eqx.filter_jit
-def marginals(schedule: Schedule, x0: Array, ts: Float[Array, " times"]) -> Gaussian:
+def marginals(schedule: Schedule, x0: Float[Any, "..."], ts: Float[Any, " times"]) -> Gaussian:
     """The marginal at every time for every coordinate, from checked input."""
     return curve(schedule.alpha(ts), schedule.variance(ts), x0)
 

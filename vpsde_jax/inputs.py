@@ -29,9 +29,9 @@ def float_dtype(*values: Any) -> np.dtype:
     """The precision of the first value that has one, at least float32; otherwise JAX's default."""
     for value in values:
         typed = isinstance(value, jax.Array | np.ndarray | np.generic)
-        if typed and jnp.issubdtype(value.dtype, jnp.floating):
-            if not getattr(value, "weak_type", False):
-                return jax.dtypes.canonicalize_dtype("f8" if value.dtype.itemsize >= 8 else "f4")
+        floating = typed and jnp.issubdtype(value.dtype, jnp.floating)
+        if floating and not getattr(value, "weak_type", False):
+            return jax.dtypes.canonicalize_dtype("f8" if value.dtype.itemsize >= 8 else "f4")
     return jax.dtypes.canonicalize_dtype(float)
 
 

@@ -33,6 +33,9 @@ class Mixture(eqx.Module):
     means: Float[Array, "k d"]
     covariances: Float[Array, "k d d"]
 
+    # Lets `jax.jit` take a bound method; hashing the arrays would fail.
+    __hash__ = object.__hash__
+
     def __init__(self, weights: Numbers, means: Numbers, covariances: Numbers):
         weights = as_finite(weights, "weights", np.float64)
         self.means = as_finite(means, "means", np.float64)

@@ -116,7 +116,7 @@ def convergence(
 ) -> "Axes":
     """Error against steps, with reference slopes. Unstable step counts are left out."""
     ax = _errors(studies, [study.steps for study in studies], kind, ax)
-    anchors = {}
+    anchors: dict[float, tuple[Any, ...]] = {}
     for study in studies:
         order, error = getattr(study, f"{kind}_order"), getattr(study, f"{kind}_error")[-1]
         if np.isfinite(order):
@@ -167,6 +167,7 @@ def _errors(
         )
     if any(np.isfinite(line.get_ydata()).any() for line in ax.lines):
         ax.set(xscale="log", yscale="log")
+        ax.tick_params(axis="x", which="minor", labelbottom=False)
     ax.set(ylabel=f"{kind} error")
     ax.legend(fontsize="small", title="solver: order", title_fontsize="small", loc="lower left")
     return ax

@@ -23,10 +23,13 @@ def verify(
     as_json: o.Json = False,
 ) -> None:
     """Simulate the SDE and judge its moments against the closed form."""
+    from jax import enable_x64
+
     from .simulation import Simulation, run_verify
 
-    simulation = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed, float64)
-    run_verify(simulation, tolerance, false_alarm, plot, as_json)
+    simulation = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed)
+    with enable_x64(float64):
+        run_verify(simulation, tolerance, false_alarm, plot, as_json)
 
 
 def simulate(
@@ -46,10 +49,13 @@ def simulate(
     as_json: o.Json = False,
 ) -> None:
     """Simulate paths and write them to a .npz file."""
+    from jax import enable_x64
+
     from .simulation import Simulation, run_simulate
 
-    simulation = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed, float64)
-    run_simulate(simulation, output, force, plot, as_json)
+    simulation = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed)
+    with enable_x64(float64):
+        run_simulate(simulation, output, force, plot, as_json)
 
 
 def check(

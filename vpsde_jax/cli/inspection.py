@@ -24,10 +24,10 @@ _SYMBOLS = {
 }
 
 
+@jax.enable_x64(True)
 def run_schedule(
     first: str | None, second: str | None, ts: str | None, plot: Path | None, as_json: bool
 ) -> None:
-    jax.config.update("jax_enable_x64", True)
     names = [first or "linear"] + ([] if second is None else [second])
     schedules = [parse_schedule(name) for name in names]
     axes = output.new_figure(plot, 3)

@@ -115,8 +115,7 @@ def _look_up(name: str, table: dict[str, Any]) -> Any:
 
 
 def _with_parameters(name: str, build: Callable[..., Schedule], text: str) -> Schedule:
-    signature = inspect.signature(build.__init__ if isinstance(build, type) else build)
-    names = [parameter for parameter in signature.parameters if parameter != "self"]
+    names = list(inspect.signature(build).parameters)
     usage = ValueError(
         f"{name} takes the numbers {', '.join(names)}, in order or as name=value, not {text!r}."
     )

@@ -17,7 +17,7 @@ from . import output
 from .parsing import parse_array, parse_schedule, parse_solver
 from .stored_run import write_run
 
-_PLOTTED_PATHS = 4096
+_PLOTTED_PATHS = 65_536
 _PLOTTED_TIMES = 250
 
 
@@ -43,10 +43,7 @@ class Simulation:
         steps: int,
         solver: str,
         seed: int,
-        float64: bool,
     ) -> "Simulation":
-        if float64:
-            jax.config.update("jax_enable_x64", True)
         parsed = parse_schedule(schedule)
         start = np.array(DEFAULT_X0) if x0 is None else parse_array(x0, "--x0").astype(float)
         times = vp.default_times(parsed) if ts is None else np.atleast_1d(parse_array(ts, "--ts"))
@@ -65,7 +62,7 @@ class Simulation:
         """Plot a smaller run of the first coordinate that is saved at many times."""
         nodes = np.unique(np.linspace(0, self.steps, _PLOTTED_TIMES + 1).round())
         ts, x0 = nodes / self.steps * self.ts[-1], self.x0.flat[0]
-        options = self.options | {"paths": min(self.paths, _PLOTTED_PATHS)}
+        options: dict[str, Any] = self.options | {"paths": min(self.paths, _PLOTTED_PATHS)}
         samples = vp.simulate(self.schedule, x0, ts, **options)
         vp.plot.paths(samples, self.schedule, x0, ts, axes[0])
         vp.plot.moments(samples, self.schedule, x0, ts, axes[1])

@@ -69,6 +69,6 @@ def steps_needed(
 
 @eqx.filter_jit
 def _laws(
-    schedule: Schedule, solver: Solver, ts: Array, counts: Int[Array, " n"], capacity: int
+    schedule: Schedule, solver: Solver, ts: Array, counts: Int[Any, " n"], capacity: int
 ) -> tuple[Array, ...]:
     return jax.vmap(lambda steps: make_scheme(schedule, solver, ts, steps, capacity)[1:])(counts)

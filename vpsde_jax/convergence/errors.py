@@ -179,7 +179,7 @@ def _unrolled(table: Table) -> tuple[float, Float[np.ndarray, "3 rows"]]:
 
 
 @kernel_jit("paths")
-def _final_noise(table: Table, steps: Array, keys: PathKeys, paths: int) -> Float[Array, " paths"]:
+def _final_noise(table: Array, steps: Array, keys: PathKeys, paths: int) -> Float[Array, " paths"]:
     return run_table(
         StepTable(table[0], table[1:], steps[None]), jnp.zeros((1, 1)), keys, paths
     ).ravel()

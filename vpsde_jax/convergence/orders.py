@@ -53,7 +53,9 @@ def estimate_order(
     pair = next((pair for pair in pairs if slope(*pair)[1] <= _PRECISE), None)
     if pair is None or excuses["unstable"][-1]:
         last = np.flatnonzero(unusable)[-1:]
-        status = next((name for name, mask in excuses.items() if mask[last].any()), "in the noise")
+        status: Status = next(
+            (name for name, mask in excuses.items() if mask[last].any()), "in the noise"
+        )
         return Order(np.nan, status, local)
 
     value, noise = slope(*pair)

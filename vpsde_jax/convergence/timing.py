@@ -19,7 +19,7 @@ def seconds(
     solver: Solver,
     steps: Sequence[int],
     *,
-    paths: int = 16_384,
+    paths: int = 131_072,
     t: float | None = None,
 ) -> Float[np.ndarray, " counts"]:
     """The warm wall time of `simulate` at each step count: the best of three calls after the first."""

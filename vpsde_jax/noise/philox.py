@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -22,9 +23,19 @@ def philox(counter: Sequence[Any], key: Sequence[Any]) -> tuple[UInt32[Array, ".
             for word, stride in zip(key, _KEY_STRIDES, strict=True)
         )
         a, b, c, d = (
-            lax.mulhi(_MULTIPLIERS[1], c) ^ b ^ first,
+            _high_word(_MULTIPLIERS[1], c) ^ b ^ first,
             _MULTIPLIERS[1] * c,
-            lax.mulhi(_MULTIPLIERS[0], a) ^ d ^ second,
+            _high_word(_MULTIPLIERS[0], a) ^ d ^ second,
             _MULTIPLIERS[0] * a,
         )
     return a, b, c, d
+
+
+def _high_word(multiplier: np.uint32, x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """The upper 32 bits of the product."""
+    if jax.__version_info__ >= (0, 12) or jax.device_count() == 1:
+        return lax.mulhi(multiplier, x)
+    # Before JAX 0.12, mulhi fails to compile in a program that is sharded.
+    (x_high, x_low), (high, low) = ((word >> 16, word & 0xFFFF) for word in (x, multiplier))
+    middle = x_high * low + (x_low * low >> 16)
+    return x_high * high + (middle >> 16) + (x_low * high + (middle & 0xFFFF) >> 16)

@@ -63,7 +63,7 @@ def sample(
     solver: Solver = diffrax.Euler(),
 ) -> Float[Array, "batch *shape"]:
     """Run the reverse SDE from `t_start` down to `t_end`. `score(x, t)` takes one state of `x`."""
-    x, ends = _checked(schedule, score, x, t_start, t_end, solver)
+    x, ends = _checked(schedule, x, t_start, t_end, solver)
     if not is_traced(ends) and ends[0] <= ends[1]:
         raise ValueError(
             f"The reverse SDE runs from noise to data, so t_start = {ends[0]:g} must be above "
@@ -85,12 +85,18 @@ def flow(
     solver: Solver = diffrax.Heun(),
 ) -> Float[Array, "batch *shape"]:
     """Run the probability-flow ODE, in either direction. `score(x, t)` takes one state of `x`."""
-    x, ends = _checked(schedule, score, x, t_start, t_end, solver)
+    x, ends = _checked(schedule, x, t_start, t_end, solver)
+    if solver.term_structure is not diffrax.AbstractTerm and not isinstance(
+        solver, diffrax.AbstractRungeKutta
+    ):
+        raise ValueError(
+            f"The flow has no noise, and {name_of(solver)} is for SDEs. Use Heun or Tsit5."
+        )
     return _solve(schedule, score, x, ends, None, as_count(steps, "steps", MAX_STEPS), solver)
 
 
 def _checked(
-    schedule: Schedule, score: Score, x: Numbers, t_start: Any, t_end: Any, solver: Solver
+    schedule: Schedule, x: Numbers, t_start: Any, t_end: Any, solver: Solver
 ) -> tuple[Float[Any, "batch *shape"], Float[Any, "2"]]:
     require_fixed_step(solver)
     if isinstance(solver, Exact):

@@ -55,6 +55,9 @@ class Schedule(eqx.Module):
 
     t_max: eqx.AbstractVar[Any]
 
+    # Lets `jax.jit` take a bound method; hashing the arrays would fail.
+    __hash__ = object.__hash__
+
     @abc.abstractmethod
     def beta(self, t: Any) -> Float[Array, "..."]:
         """The rate β(t)."""

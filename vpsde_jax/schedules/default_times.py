@@ -1,5 +1,7 @@
 """The times at which to look at a schedule when the user names none."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -51,5 +53,5 @@ def infinite_beta_error(schedule: Schedule, t: float, who: str, or_else: str = "
 
 
 @eqx.filter_jit
-def _curves(schedule: Schedule, t: Float[Array, " n"]) -> Float[Array, "2 n"]:
+def _curves(schedule: Schedule, t: Float[Any, " n"]) -> Float[Array, "2 n"]:
     return jnp.stack([schedule.beta(t), schedule.variance(t)])

@@ -1,6 +1,6 @@
 """A DDPM table as a schedule."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,7 @@ class Discrete(Schedule):
 
     # Each entry's rise in γ. In float32 this keeps the digits that a β near 1 would lose.
     decays: Float[Array, " entries"]
-    t_max: ClassVar[float] = 1.0
+    t_max = 1.0
 
     def __init__(self, betas: Numbers):
         table = _as_table(betas, "betas")

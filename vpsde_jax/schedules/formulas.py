@@ -50,7 +50,7 @@ class ScaledLinear(_Formula):
 
     beta_min: Float[Array, ""]
     beta_max: Float[Array, ""]
-    t_max: ClassVar[float] = 1.0
+    t_max = 1.0
     requirement: ClassVar[str] = "β cannot be negative"
 
     def __init__(self, beta_min: ArrayLike = 0.85, beta_max: ArrayLike = 12.0):
@@ -77,7 +77,7 @@ class Cosine(_Formula):
     """ᾱ = f(t)/f(0) with f = cos²(π/2 · (t + s)/(1 + s)). β is infinite at 1."""
 
     s: Float[Array, ""]
-    t_max: ClassVar[float] = 1.0
+    t_max = 1.0
     requirement: ClassVar[str] = "a negative s would make β negative"
 
     def __init__(self, s: ArrayLike = 0.008):
@@ -107,7 +107,7 @@ class Sigmoid(_Formula):
     start: Float[Array, ""]
     end: Float[Array, ""]
     tau: Float[Array, ""]
-    t_max: ClassVar[float] = 1.0
+    t_max = 1.0
     requirement: ClassVar[str] = "start must be below end, and tau must be positive"
 
     def __init__(self, start: ArrayLike = -3.0, end: ArrayLike = 3.0, tau: ArrayLike = 1.0):

@@ -1,5 +1,6 @@
 """`diffrax.diffeqsolve` on exactly the grid that was asked for."""
 
+import functools
 from typing import Any, ClassVar
 
 import diffrax
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float
 from .brownian import GridBrownianPath
 from .grid import Grid
 from .solvers import Solver
-from .terms import Process, make_terms
+from .terms import Process, Span, make_terms
 
 
 class _OnGrid(diffrax.AbstractItoSolver):
@@ -22,17 +23,18 @@ class _OnGrid(diffrax.AbstractItoSolver):
 
     solver: Solver
     times: Float[Array, " nodes"]
+    path: GridBrownianPath | None
     term_structure: ClassVar = diffrax.AbstractTerm
     interpolation_cls: ClassVar[Any] = diffrax.LocalLinearInterpolation
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        span = self._span(t0)
+        terms, span = self._step_at(t0)
         return self.solver.init(terms, *span, y0, (args[0], span))
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        span = self._span(t0)
+        terms, span = self._step_at(t0)
         # Declaring a jump stops a solver from reusing the last step's β, which may have jumped.
         y1, _, _, state, result = self.solver.step(
             terms, *span, y0, (args[0], span), solver_state, True
@@ -43,12 +45,14 @@ class _OnGrid(diffrax.AbstractItoSolver):
         return y1, None, {"y0": y0, "y1": y1}, state, result
 
     def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
-        span = self._span(t0)
+        terms, span = self._step_at(t0)
         return self.solver.func(terms, span[0], y0, (args[0], span))
 
-    def _span(self, clock: Float[Array, ""]) -> tuple[Array, Array]:
-        node = clock.astype(jnp.int32) + len(self.times) - 1
-        return self.times[node], self.times[node + 1]
+    def _step_at(self, clock: Float[Array, ""]) -> tuple[diffrax.AbstractTerm, Span]:
+        """The step's ends, and terms that take its noise by number, with no search by time."""
+        end = clock.astype(jnp.int32) + len(self.times)
+        control = None if self.path is None else functools.partial(self.path.increment, end)
+        return make_terms(control), (self.times[end - 1], self.times[end])
 
 
 def integrate_on_grid(
@@ -59,8 +63,8 @@ def integrate_on_grid(
     clock = jnp.arange(-steps, 1).astype(x.dtype)
     with jax.default_matmul_precision("highest"):
         solution = diffrax.diffeqsolve(
-            make_terms(None if path is None else path.evaluate),
-            _OnGrid(solver, grid.times),
+            make_terms(None),
+            _OnGrid(solver, grid.times, path),
             t0=clock[0],
             t1=clock[-1],
             dt0=None,

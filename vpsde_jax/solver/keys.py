@@ -1,7 +1,7 @@
 """Each path's key, made only when the path is run."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,14 @@ class PathKeys(NamedTuple):
     """`jax.random.split(key, paths)[first:]`, for any number of paths."""
 
     source: PRNGKeyArray  # The key itself or, if it cannot be split piecewise, all of its splits.
-    first: UInt32[Array, ""]
+    first: UInt32[Any, ""]
 
     @classmethod
     def of(cls, key: PRNGKeyArray, paths: int) -> "PathKeys":
         # With these two exceptions, split(key, paths)[i] is fold_in(key, i).
         piecewise = (
-            jax.config.jax_threefry_partitionable and jax.random.key_impl(key) != "unsafe_rbg"
+            jax.config.values["jax_threefry_partitionable"]
+            and jax.random.key_impl(key) != "unsafe_rbg"
         )
         return cls(key if piecewise else jax.random.split(key, paths), np.zeros((), np.uint32))
 

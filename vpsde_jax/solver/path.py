@@ -61,7 +61,8 @@ def _require_adaptive(solver: Solver, controller: Any) -> None:
             "stepsize_controller must be adaptive, such as diffrax.PIDController. For fixed "
             "steps, leave it out and pass steps."
         )
-    if not isinstance(solver, diffrax.AbstractAdaptiveSolver):
+    embedded = isinstance(solver, diffrax.AbstractSRK) and solver.tableau.b_error is not None
+    if not (embedded or isinstance(solver, diffrax.AbstractAdaptiveSolver)):
         raise ValueError(
             f"{name_of(solver)} has no error estimate for a stepsize_controller to use. Pass "
             "solver=diffrax.Heun() or diffrax.ShARK()."

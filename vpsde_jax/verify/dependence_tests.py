@@ -7,6 +7,7 @@ from jaxtyping import Float
 
 from .evidence import Evidence, spread
 from .findings import Allowance, Finding, worst_of
+from .law import Law
 from .scores import correlation_score, count_score, product_score, std_score
 
 _MOST_TIMES = 8
@@ -25,9 +26,13 @@ def dependence_findings(
     yield _repeats(evidence, noisy)
     if law.mean.shape[1] > 1:
         yield _coordinate_pairs(evidence, times)
-        yield _lags(evidence, allowed, times, "coordinates")
+        yield _lags(evidence.wide, "coordinates", law, allowed, times)
         yield _shared_noise(evidence, allowed)
-    yield _lags(evidence, allowed, times, "paths")
+    yield _lags(evidence.tall, "paths", law, allowed, times)
+    if (columns := evidence.tall.shape[2]) > 1:
+        # The sum shows noise shared by different coordinates of different paths.
+        sums = evidence.tall.sum(axis=2, keepdims=True) / columns**0.5
+        yield _lags(sums, "paths", law, allowed, times)
     if trajectories:
         yield from _between_times(evidence, allowed)
 
@@ -60,13 +65,19 @@ def _coordinate_pairs(evidence: Evidence, times: np.ndarray) -> Finding:
         float(correlation_score(correlation, len(head) - 2)),
         len(times) * len(columns) * (len(columns) - 1) // 2,
         f"coordinates {law.coordinate(first)} and {law.coordinate(second)} share noise "
-        f"{law.place(times[worst])}: their correlation is {correlation:.3g}",
+        f"{law.place(int(times[worst]))}: their correlation is {correlation:.3g}",
     )
 
 
-def _lags(evidence: Evidence, allowed: Allowance, times: np.ndarray, along: str) -> Finding:
+def _lags(
+    head: Float[np.ndarray, "paths times columns"],
+    along: str,
+    law: Law,
+    allowed: Allowance,
+    times: np.ndarray,
+) -> Finding:
     """Correlation at every distance along the paths, or along the flattened coordinates."""
-    head, axis = (evidence.tall, 0) if along == "paths" else (evidence.wide, 1)
+    axis = ("paths", "coordinates").index(along)
     paths, _, columns = head.shape
     length = (paths, columns)[axis]
     overlaps = np.arange(length - 1, 0, -1)
@@ -91,7 +102,7 @@ def _lags(evidence: Evidence, allowed: Allowance, times: np.ndarray, along: str)
         along,
         float(product_score(scaled[time, lag], terms[lag], norm)),
         scaled.size,
-        f"{along} {lag + 1:,} apart share noise {evidence.law.place(times[time])}: their "
+        f"{along} {lag + 1:,} apart share noise {law.place(int(times[time]))}: their "
         f"correlation is {products[time, lag] / terms[lag]:.3g}",
     )
 

@@ -161,8 +161,10 @@ def _chunks(
 ) -> Iterator[np.ndarray]:
     total, size = samples.shape[0], max(CHUNK_NUMBERS // law.mean.size, 1)
     starts = range(0, total, size)
-    stored = isinstance(samples, SampleFile)
-    chunks = samples.chunks(size) if stored else (samples[start : start + size] for start in starts)
+    if isinstance(samples, SampleFile):
+        chunks = samples.chunks(size)
+    else:
+        chunks = (samples[start : start + size] for start in starts)
     for start, chunk in zip(starts, chunks, strict=True):
         yield chunk
         if progress is not None:

@@ -54,7 +54,7 @@ def noising(add_noise: AddNoise, schedule: Schedule) -> Report:
 
         # Large values show clipping.
         x0, noise = random.normal(size=(2, len(times), _WIDTH)) * [0.1, 1, 1, 4, 30]
-        terms = observed[:, :, None] * np.float32([x0, noise])
+        terms = observed[:, :, None] * np.array([x0, noise], np.float32)
         residual = np.abs(_call(add_noise, x0, noise, labels) - terms.sum(axis=0))
         nonlinearity = np.nan_to_num(residual / (np.abs(terms).sum(axis=0) + 0.1), nan=np.inf).max(
             axis=1

@@ -1,0 +1,213 @@
+import csv
+import io
+import json
+import pickle
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from oracles import exact_paths
+from typer.testing import CliRunner
+
+import vpsde_jax as vp
+from vpsde_jax.cli import app
+
+DATA = Path(__file__).parent / "data"
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    plt.close("all")
+    assert not jax.config.jax_enable_x64
+
+
+def vpsde(line, status=0):
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def as_json(line, status=0):
+    return json.loads(vpsde(f"{line} --json", status).stdout, parse_constant=pytest.fail)
+
+
+def npy(array, save=np.save):
+    buffer = io.BytesIO()
+    save(buffer, array)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "verdict"),
+    [("", 0, "pass"), ("--steps 12", 1, "fail"), ("--paths 64", 3, "inconclusive")],
+)
+def test_verdicts_set_the_exit_status(options, status, verdict):
+    assert as_json(f"verify {options}", status)["verdict"] == verdict
+    assert vpsde(f"verify {options}", status).stdout.startswith(verdict.upper())
+
+
+def test_help_does_not_import_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "vpsde_jax", "verify", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Simulate" in result.stdout
+    assert not [line for line in result.stderr.splitlines() if line.endswith((" jax", " numpy"))]
+
+
+def test_simulate_then_check():
+    vpsde(
+        "simulate -o run.npz --schedule ddpm --seed 4 --x0 1,2 --solver exact --steps 9 --plot p.svg"
+    )
+    table = vp.Discrete(np.linspace(1e-4, 0.02, 1000))
+    with np.load("run.npz") as file:
+        expected = vp.simulate(
+            table, [1, 2], file["ts"], key=jax.random.key(4), paths=9, steps=9, solver=vp.Exact()
+        )
+        assert_allclose(file["samples"][:9], expected, atol=1e-6)
+    assert as_json("check run.npz")["settings"]["trajectories"]
+    vpsde("check run.npz --schedule cosine", 1)
+    assert "--force" in vpsde("simulate -o run.npz", 2).stderr
+    assert sorted(path.name for path in Path().iterdir()) == ["p.svg", "run.npz"]
+
+
+def test_float64_is_honoured():
+    assert as_json("simulate --float64 --paths 2 --steps 20")["dtype"] == "float64"
+
+
+def test_a_format_1_file_opens():
+    report = as_json(f"check {DATA / 'format_1.npz'}", 3)
+    assert report["settings"]["schedule"] == "Cosine(s=0.01)"
+    assert report["settings"]["ts"] == [0.1, 0.5]
+
+
+def test_an_interrupted_write_leaves_the_old_file(monkeypatch):
+    def interrupted(file, **_):
+        file.write(b"half")
+        raise KeyboardInterrupt
+
+    Path("paths.npz").write_text("old")
+    monkeypatch.setattr(np, "savez", interrupted)
+    vpsde("simulate --force --paths 2", 130)
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("paths.npz", "old")]
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+def test_any_saved_samples_give_the_report_of_the_array(save, order, rng):
+    samples = np.asarray(exact_paths(rng, 300_000, [1, 1], [0.1, 1]), ">f4", order)
+    Path("samples").write_bytes(npy(samples, save))
+    expected = vp.verify.samples(samples, vp.Linear(), [1, 1], [0.1, 1])
+    rows = as_json("check samples --x0 1 --ts 0.1,1")["rows"]
+    assert_allclose([row["observed"] for row in rows], [row["observed"] for row in expected.rows])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (pickle.dumps([1.0]), "pickles are never loaded"),
+        (npy(np.array([{}])), "pickled"),
+        (npy(np.array([{}]), np.savez), "pickled"),
+        (npy(np.ones((99, 1)))[:-8], "truncated"),
+        (npy(np.ones((99, 1)), np.savez)[:-80], "truncated"),
+        (npy(np.full((9, 1), "a")), "real numbers"),
+        (npy(np.ones((1, 99))), "swapped"),
+        (b"", "not a .npy"),
+    ],
+    ids=range(8),
+)
+def test_bad_sample_files(content, message):
+    Path("samples.npy").write_bytes(content)
+    assert message in vpsde("check samples.npy --x0 1 --ts 1", 2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("b.txt", b"0.1\n0.2\n0.5\n"),
+        ("b.TXT", b"\xef\xbb\xbf# betas\r\n\r\n 1E-1 \r\n.2\r\n0.5"),
+        ("b.csv", b"0.1,0.2,0.5\n"),
+        ("b.txt", b"[0.1, 0.2,\n 0.5]"),
+        ("b.NPY", npy(np.array([[0.1], [0.2], [0.5]]))),
+        ("b.json", b'{"_class_name": "DDPMScheduler", "trained_betas": [0.1, 0.2, 0.5]}'),
+    ],
+    ids=range(6),
+)
+def test_betas_as_people_save_them(name, content):
+    Path(name).write_bytes(content)
+    (row,) = as_json(f"schedule --schedule {name} --ts 1")["schedules"][0]["rows"]
+    assert_allclose([row["alpha_bar"], row["sigma"]], [0.36, 0.8], 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("0,1\n0,2\n", "line 1, has 2 fields"),
+        ("0,01 0,02", "decimal comma"),
+        ("beta\n0.1\n", "line 1: 'beta' is not a number"),
+        ("0.1\n-0.2\n", "negative at index 1"),
+        ("0.999\n0.9\n0.5\n", "alphas_cumprod"),
+        ("\n", "non-empty"),
+    ],
+)
+def test_ambiguous_betas_are_refused(content, message):
+    Path("b.txt").write_text(content)
+    assert message in vpsde("schedule --schedule b.txt", 2).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("verify --schedule lineer", "neither a file nor"),
+        ("verify --schedule linear:1,2,3,4", "beta_min, beta_max, t_max"),
+        ("verify --schedule linear:beta_min=-1", "negative"),
+        ("verify --schedule cosine --ts 1", "infinite"),
+        ("verify --solver rk", "no solver named"),
+        ("verify --ts 0.5,x", "--ts takes numbers"),
+        ("verify --tolerance 0", "tolerance"),
+        ("verify --plot p.doc", ".png"),
+        ("simulate -o missing/p.npz", "folder that exists"),
+        ("simulate --paths 4000000000 --ts 0.1,0.2,0.3,0.4,0.5,0.6,0.7,0.8", "GB"),
+        ("check missing.npy", "missing.npy"),
+        ("converge --steps 16", "two step counts"),
+    ],
+)
+def test_bad_input_exits_with_2(line, message):
+    assert message in as_json(line, 2)["error"]
+
+
+def test_converge():
+    found = as_json("converge --solver Euler,shark --solver exact --steps 128,256 --csv t.csv")
+    assert [study["strong_status"] for study in found["studies"]] == [
+        "asymptotic",
+        "asymptotic",
+        "exact",
+    ]
+    rows = list(csv.DictReader(Path("t.csv").read_text().splitlines()))
+    assert (rows[3]["solver"], rows[3]["steps"]) == ("ShARK", "256")
+    assert_allclose(float(rows[3]["strong_error"]), 1.8717e-4, 1e-4)
+    assert (
+        "strong error low"
+        in vpsde("converge --solver euler --steps 16,32 --paths 100 --plot c.png").stdout
+    )
+    assert Path("c.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_schedules_are_compared_and_a_files_name_stays_text():
+    np.save("_$^{a$.npy", np.linspace(1e-4, 0.02, 1000))
+    found = as_json(
+        "schedule --schedule Linear:0.1,beta_max=20 --compare '_$^{a$.npy' --plot s.svg"
+    )
+    assert_allclose(found["gap"]["relative_alpha_bar"]["value"], 1 - 4.03583 / 4.31857, 1e-4)
+    assert "_$^{a$.npy" in Path("s.svg").read_text()
+
+
+def test_a_missing_extra_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    assert "pip install matplotlib" in vpsde("verify --plot p.png", 2).stderr
