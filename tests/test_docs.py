@@ -48,5 +48,5 @@ def test_examples_run_and_links_lead_somewhere(page):
 def test_experiments_run_at_small_sizes(line, expected, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "experiments")
     monkeypatch.setattr(sys, "argv", line.split())
-    runpy.run_path(ROOT / "experiments" / sys.argv[0], run_name="__main__")
+    runpy.run_path(str(ROOT / "experiments" / sys.argv[0]), run_name="__main__")
     assert expected in capsys.readouterr().out
