@@ -71,8 +71,8 @@ def test_simulate_then_check():
             table, [1, 2], file["ts"], key=jax.random.key(4), paths=9, steps=9, solver=vp.Exact()
         )
         assert_allclose(file["samples"][:9], expected, atol=1e-6)
-    assert as_json("check run.npz")["settings"]["trajectories"]
-    vpsde("check run.npz --schedule cosine", 1)
+    assert as_json("check run.npz --steps 9")["settings"]["solver"] == "Exact"
+    assert as_json("check run.npz --schedule cosine", 1)["settings"]["trajectories"]
     assert "--force" in vpsde("simulate -o run.npz", 2).stderr
     assert sorted(path.name for path in Path().iterdir()) == ["p.svg", "run.npz"]
 
@@ -148,7 +148,9 @@ def test_betas_as_people_save_them(name, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("0,1\n0,2\n", "line 1, has 2 fields"),
+        ("# beta [-]\n0 0.1\n1 0.2\n", "line 2, has 2 fields"),
+        ("0,5", "decimal comma"),
+        ("0.1\n#N/A\n0.2", "spreadsheet error"),
         ("0,01 0,02", "decimal comma"),
         ("beta\n0.1\n", "line 1: 'beta' is not a number"),
         ("0.1\n-0.2\n", "negative at index 1"),

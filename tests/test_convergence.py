@@ -1,4 +1,5 @@
 import diffrax
+import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import oracles
@@ -149,3 +150,16 @@ def test_steps_needed_is_the_fewest(tolerance):
 def test_bad_step_counts(steps, message):
     with pytest.raises(ValueError, match=message):
         vp.convergence.exact(LINEAR, diffrax.Euler(), steps)
+
+
+@pytest.mark.parametrize("steps", [[10, 16], [11, 12, 13]])
+def test_an_early_slope_is_no_order(steps):
+    assert vp.convergence.exact(LINEAR, diffrax.Euler(), steps).weak.status == "not yet asymptotic"
+
+
+def test_a_jump_in_beta_that_no_knot_names():
+    bent = vp.FromAlphaBar(lambda t: jnp.exp(-jnp.maximum(t, 9 * t - 8 / 3)))
+    same = vp.Discrete(-np.expm1(-np.array([1, 9, 9]) / 3))
+    found, expected = (vp.convergence.exact(s, diffrax.Heun(), [10, 50]) for s in (bent, same))
+    assert_allclose(found.strong_error, expected.strong_error, 1e-8)
+    assert_allclose(found.variance_error, expected.variance_error, 1e-8)

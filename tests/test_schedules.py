@@ -206,3 +206,58 @@ def test_a_table_interpolates_gamma(betas, times):
 def test_default_times_start_early_and_stop_short_of_an_infinite_beta():
     assert_allclose(vp.default_times(vp.Linear()), [0.01, 0.1, 0.5, 1])
     assert vp.default_times(vp.Cosine())[-1] == 0.99
+
+
+def test_the_same_arrays_serve_both_precisions():
+    nodes, values, ts = np.array([0, 0.5, 1]), np.array([0.1, 5, 20]), np.array([0.25, 1])
+    table, curve = vp.Discrete(DDPM_BETAS), vp.FromBeta(lambda t: jnp.interp(t, nodes, values))
+    capturing = jax.jit(lambda: (table.gamma(ts), curve.gamma(ts)))
+    capturing()
+    with jax.enable_x64(True):
+        assert_allclose(table.gamma(ts)[1], -np.log1p(-DDPM_BETAS).sum() / 2, 1e-13)
+        assert_allclose(curve.gamma(ts)[1], (5.1 + 25) / 8, 1e-13)
+
+
+def test_a_schedule_made_inside_jit_is_checked():
+    def spike(t):
+        return 1 + 1e3 * (abs(t - 0.3004) < 1e-5)
+
+    with pytest.raises(ValueError, match="spike"):
+        jax.jit(lambda t: vp.FromBeta(spike).gamma(t))(1.0)
+    assert_allclose(jax.jit(lambda t: vp.FromBeta(lambda t: t).gamma(t))(1.0), 0.25, 1e-6)
+    rising = jax.jit(lambda low: vp.FromAlphaBar(lambda t: low + t / 2).gamma_between(0.2, 0.5))
+    assert np.isnan(rising(0.2))
+
+
+@pytest.mark.parametrize("power", [0.25, 0.7])
+def test_an_infinite_beta_at_zero(power):
+    schedule = vp.FromAlphaBar(lambda t: 1 - t**power)
+    assert (schedule.beta(0.0), schedule.variance(0.0)) == (np.inf, 0)
+    with pytest.raises(ValueError, match="infinite"):
+        vp.scheme_marginal(schedule, 1.0, [0.1])
+    law = vp.scheme_marginal(schedule, 1.0, [0.1], solver=vp.Exact())
+    assert_allclose(law.variance, [0.1**power], 1e-5)
+
+
+def test_awkward_gradients():
+    early = jax.grad(lambda betas: vp.Discrete(betas).alpha_bar(0.5))(jnp.array([0.1, 0.2, 0.3, 1]))
+    assert_allclose(early, [-0.8, -0.9, 0, 0], atol=1e-6)
+    assert np.isnan(jax.grad(vp.Cosine().alpha)(1.0))
+    assert jax.grad(lambda s: vp.Cosine(s).alpha(1.0))(0.01) == 0
+
+    def decay(at):
+        return vp.FromBeta(lambda t: jnp.where(t < at, 1.0, 5.0), knots=[at]).gamma_between(
+            0.2, 0.4
+        )
+
+    assert_allclose(jax.grad(decay)(0.3), -2, 1e-4)
+    assert_allclose(
+        vp.FromBeta(lambda t: 1.0 * (t > np.float32(0.3)), knots=[0.3]).gamma(1.0), 0.35, 1e-6
+    )
+
+
+def test_long_and_steep_tables_keep_their_digits():
+    betas = np.linspace(1e-6, 2e-4, 100_000)
+    expected = -np.log1p(-betas[90_000:90_003]).sum() / 2
+    assert_allclose(vp.Discrete(betas).gamma_between(0.9, 0.90003), expected, 1e-6)
+    assert_allclose(vp.Discrete.from_alphas_cumprod([0.5, 1e-20]).alphas_cumprod, [0.5, 1e-20])

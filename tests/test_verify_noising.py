@@ -42,6 +42,13 @@ MISTAKES = [
     ("^α_k for ᾱ_k", from_table(1 - SD_BETAS.astype(np.float32))),
     ("^linear for scaled-linear", from_table(np.cumprod(1 - np.linspace(0.00085, 0.012, 1000)))),
     ("x \\+ σε", from_table(formula=lambda a: (1, np.sqrt((1 - a) / a)))),
+    ("off by one", lambda x, z, t: RIGHT(x, z, t + 1)),
+    ("^time reversed", lambda x, z, t: RIGHT(x, z, -t)),
+    (
+        "betas are rounded to float16",
+        from_table(np.cumprod(1 - SD_BETAS.astype("f2").astype("f4"))),
+    ),
+    ("no known mistake", from_table(np.cumprod(1 - SD_BETAS * 1.00006))),
     ("swapped", lambda x, z, t: RIGHT(z, x, t)),
     ("low precision.*float16", from_table(ALPHA_BAR.astype(np.float16))),
     ("low precision.*bfloat16.*no noise", from_table(ALPHA_BAR.astype(jnp.bfloat16))),

@@ -104,3 +104,32 @@ def test_bad_results(key):
     )
     with pytest.raises(ValueError, match="shape of x"):
         vp.verify.sampler(lambda model, x, steps: x[:, 0], LINEAR, key=key)
+
+
+def exact(model, x, steps):
+    return vp.reverse.exact_flow(model.schedule, model.mixture, x, model.t_start, model.t_end)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda ends, x, steps: ends.clip(-2.2, 2.2), "some points"),
+        (lambda ends, x, steps: np.concatenate([ends[:2000], x[2000:]]), "some points"),
+        (lambda ends, x, steps: ends + 0.015, "stopped falling"),
+        (lambda ends, x, steps: ends + {60: 0.04, 125: 0.3}.get(steps, 0), "with 125 steps"),
+    ],
+)
+def test_errors_that_a_mean_would_hide(spoil, message, key):
+    report = vp.verify.sampler(
+        lambda model, x, steps: spoil(exact(model, x, steps), x, steps), LINEAR, key=key
+    )
+    assert report.verdict == "fail"
+    assert message in report.message
+
+
+def test_narrow_modes_and_an_infinite_beta_at_the_start(key):
+    corners = vp.Mixture([1, 1], [[2, 2], [-2, 2]], np.tile(0.01 * np.eye(2), (2, 1, 1)))
+    assert (
+        vp.verify.sampler(exact, vp.Sigmoid(), corners, key=key, steps=10).settings["t_start"] == 1
+    )
+    assert vp.verify.sampler(ddim(fixed_stride=False), SD, corners, key=key, steps=1000)

@@ -214,3 +214,8 @@ def test_variance_scores_match_scipy(freedom):
         ratio = stats.chi2.isf(stats.norm.sf(z), freedom) / freedom
         assert_allclose(scores.variance_z(ratio, freedom), z, atol=0.003)
         assert_allclose(scores.variance_ratio(z, freedom), ratio, 1e-4)
+
+
+def test_samples_that_went_through_half_precision_are_not_repeats(rng):
+    samples = exact_paths(rng, PATHS, 1.0, [0.5]).astype(np.float16).astype(np.float32)
+    assert vp.verify.samples(samples, LINEAR, 1.0, [0.5])

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .compiling import compiled
 from .inputs import Numbers, as_key, as_real, as_state, first_index, float_dtype, is_traced
 from .noise.source import standard_normal
 from .numerics import nan_unless, safe_sqrt
@@ -84,24 +85,24 @@ def curve(gain: Float[Array, " t"], variance: Float[Array, " t"], x0: Array) -> 
     return _gaussian(gain.reshape(per_time) * x0, variance.reshape(per_time))
 
 
-@eqx.filter_jit
+@compiled
 def marginals(schedule: Schedule, x0: Float[Any, "..."], ts: Float[Any, " times"]) -> Gaussian:
     """The marginal at every time for every coordinate, from checked input."""
     return curve(schedule.alpha(ts), schedule.variance(ts), x0)
 
 
-@eqx.filter_jit
+@compiled
 def _marginal(schedule: Schedule, x0: Array, t: Array) -> Gaussian:
     return _gaussian(schedule.alpha(t) * x0, schedule.variance(t))
 
 
-@eqx.filter_jit
+@compiled
 def _transition(schedule: Schedule, x_s: Array, s: Array, t: Array) -> Gaussian:
     decay = nan_unless(s <= t, schedule.gamma_between(s, t))
     return _gaussian(jnp.exp(-decay) * x_s, -jnp.expm1(-2 * decay))
 
 
-@eqx.filter_jit
+@compiled
 def _bridge(schedule: Schedule, x0: Array, x_t: Array, s: Array, t: Array) -> Gaussian:
     before = _marginal(schedule, jnp.ones((), s.dtype), s)
     after = _transition(schedule, jnp.ones((), s.dtype), s, t)
@@ -114,13 +115,13 @@ def _bridge(schedule: Schedule, x0: Array, x_t: Array, s: Array, t: Array) -> Ga
     return _gaussian(mean, before.variance * after.variance / total)
 
 
-@eqx.filter_jit
+@compiled
 def _autocovariance(schedule: Schedule, s: Array, t: Array) -> Array:
     early, late = jnp.minimum(s, t), jnp.maximum(s, t)
     return jnp.exp(-schedule.gamma_between(early, late)) * schedule.variance(early)
 
 
-@eqx.filter_jit
+@compiled
 def _sample(law: Gaussian, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     noise = standard_normal(key, shape + jnp.shape(law.mean), float_dtype(law.mean))
     return law.mean + law.std * noise

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from .inputs import as_count
 from .schedules.base import Schedule, as_schedule
-from .schedules.discrete import MAX_ENTRIES, Discrete
+from .schedules.discrete import MAX_ENTRIES, Discrete, with_decays
 
 __all__ = ["Difference", "Gap", "discretize", "gap"]
 
@@ -61,7 +61,7 @@ def discretize(
             decays = np.append(
                 schedule.gamma(times[0]), schedule.gamma_between(times[:-1], times[1:])
             )
-            return Discrete(-np.expm1(-2 * decays))
+            return with_decays(decays)
         betas = np.asarray(schedule.beta(times)) * times[0]
         if not (betas < 1).all():
             raise ValueError(

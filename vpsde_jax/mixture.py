@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .closed_form import as_shape
+from .compiling import compiled
 from .inputs import Numbers, as_finite, as_key, as_real, first_index, float_dtype, is_traced
 from .noise.source import standard_normal
 from .numerics import safe_sqrt
@@ -131,7 +132,7 @@ def predictions(
     return Predictions(sigma * pull, x0, sigma * (alpha * pull - x0), -pull)
 
 
-@jax.jit
+@compiled
 def posterior_moments(
     mixture: Mixture, alpha: Float[Array, ""], variance: Float[Array, ""], x: Float[Array, "*n d"]
 ) -> tuple[Float[Array, "*n d"], Float[Array, "*n d"]]:
@@ -205,17 +206,17 @@ def _apply(matrix: Float[Array, "d d"], vector: Vector) -> Vector:
     ]
 
 
-@jax.jit
+@compiled
 def _log_prob(mixture: Mixture, x: Array) -> Array:
     return _average_over_components(mixture, x, lambda k, pull: None)[0]
 
 
-@jax.jit
+@compiled
 def _score(mixture: Mixture, x: Array) -> Array:
     return -_join(_average_over_components(mixture, x, lambda k, pull: pull)[1], x)
 
 
-@eqx.filter_jit
+@compiled
 def _predict(mixture: Mixture, schedule: Schedule, x: Array, t: Array) -> Predictions:
     predict: Callable[..., Any] = functools.partial(predictions, mixture)
     for _ in range(t.ndim):
@@ -223,7 +224,7 @@ def _predict(mixture: Mixture, schedule: Schedule, x: Array, t: Array) -> Predic
     return predict(schedule.alpha(t), schedule.variance(t), x)
 
 
-@functools.partial(jax.jit, static_argnames="shape")
+@compiled
 def _sample(mixture: Mixture, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     choice_key, noise_key = jax.random.split(key)
     chosen = jax.random.choice(choice_key, len(mixture.weights), shape, p=mixture.weights)
@@ -249,13 +250,14 @@ def _require_weights(weights: Float[np.ndarray, " k"]) -> None:
 def _require_positive_definite(covariances: Float[np.ndarray, "k d d"]) -> None:
     asymmetry = np.abs(covariances - covariances.swapaxes(1, 2)).max(axis=(1, 2))
     eigenvalues = np.linalg.eigvalsh(covariances)
-    bad = (eigenvalues[:, 0] <= 1e-15 * eigenvalues[:, -1]) | (
-        asymmetry > 1e-5 * eigenvalues[:, -1]
-    )
+    # Cholesky's factorisation fails where a correlation rounds to ±1.
+    scales = np.sqrt(np.abs(np.diagonal(covariances, axis1=1, axis2=2)) + 1e-300)
+    slack = np.linalg.eigvalsh(covariances / scales[:, None] / scales[..., None])[:, 0]
+    bad = (slack <= 4 * np.finfo(float_dtype()).eps) | (asymmetry > 1e-5 * eigenvalues[:, -1])
     if bad.any():
         (k,) = first_index(bad)
         raise ValueError(
-            f"covariances[{k}] is not symmetric positive definite: its smallest eigenvalue is "
+            f"covariances[{k}] is not symmetric positive definite in {float_dtype()}: its smallest eigenvalue is "
             f"{eigenvalues[k, 0]:g} and it is asymmetric by {asymmetry[k]:g}. For a point mass, "
             "use a small multiple of the identity."
         )

@@ -10,6 +10,7 @@ from .closed_form import marginal
 from .convergence.study import Study
 from .inputs import Numbers
 from .schedules.base import Schedule
+from .verify.traceable import require_sample_shape
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -62,11 +63,10 @@ def paths(
 ) -> "Axes":
     """The first coordinate of up to 30 paths, over the exact mean and ±2σ."""
     ax = ax or subplots()[0]
-    times = np.asarray(ts)
-    shown = np.asarray(samples)[:30]
+    times, shown = np.asarray(ts), _first_coordinate(samples, x0, ts)[:30]
     lines = ax.plot(
         times,
-        shown.reshape(len(shown), len(times), -1)[:, :, 0].T,
+        shown.T,
         color="C0",
         alpha=0.4,
         linewidth=0.6,
@@ -88,8 +88,7 @@ def moments(
 ) -> "Axes":
     """The sample mean and variance of the first coordinate, on the closed form's curves."""
     ax = ax or subplots()[0]
-    times, values = np.asarray(ts), np.asarray(samples)
-    values = values.reshape(len(values), len(times), -1)[:, :, 0].astype(float)
+    times, values = np.asarray(ts), _first_coordinate(samples, x0, ts).astype(float)
     t, law = _closed_form(schedule, x0, times[-1])
     curves = {
         "mean": (law.mean, values.mean(axis=0)),
@@ -171,6 +170,12 @@ def _errors(
     ax.set(ylabel=f"{kind} error")
     ax.legend(fontsize="small", title="solver: order", title_fontsize="small", loc="lower left")
     return ax
+
+
+def _first_coordinate(samples: Numbers, x0: Numbers, ts: Numbers) -> np.ndarray:
+    values = np.asarray(samples)
+    require_sample_shape(values.shape, np.size(ts), np.shape(x0))
+    return values.reshape(*values.shape[:2], -1)[:, :, 0]
 
 
 def _closed_form(schedule: Schedule, x0: Numbers, end: float) -> tuple[np.ndarray, Any]:

@@ -9,7 +9,7 @@ import vpsde_jax as vp
 from ..verify.sample_file import SampleFile
 from . import output
 from .parsing import parse_array, parse_schedule, parse_solver
-from .stored_run import stored_schedule
+from .stored_run import read_run
 
 
 def run_check(
@@ -33,13 +33,15 @@ def run_check(
         return values
 
     times, start = np.atleast_1d(given_or_stored(ts, "ts")), given_or_stored(x0, "x0")
-    if start.ndim == 0:
-        start = np.broadcast_to(start, file.shape[2:])
-    stored = stored_schedule(file) if schedule is None else None
+    if start.size == 1:
+        start = np.broadcast_to(start.item(), file.shape[2:])
+    stored = read_run(file)
+    if stored is not None and (steps, solver) != (None, None):
+        steps, solver = stored.steps if steps is None else steps, solver or stored.solver
     with output.progress_bar("Reading") as progress:
         report = vp.verify.samples(
             file,
-            parse_schedule(schedule) if stored is None else stored,
+            stored.schedule if stored and schedule is None else parse_schedule(schedule),
             start,
             times,
             trajectories=trajectories or stored is not None,

@@ -23,12 +23,12 @@ def verify(
     as_json: o.Json = False,
 ) -> None:
     """Simulate the SDE and judge its moments against the closed form."""
-    from jax import enable_x64
+    from jax import config, enable_x64
 
     from .simulation import Simulation, run_verify
 
     simulation = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed)
-    with enable_x64(float64):
+    with enable_x64(float64 or config.jax_enable_x64):
         run_verify(simulation, tolerance, false_alarm, plot, as_json)
 
 
@@ -49,12 +49,12 @@ def simulate(
     as_json: o.Json = False,
 ) -> None:
     """Simulate paths and write them to a .npz file."""
-    from jax import enable_x64
+    from jax import config, enable_x64
 
     from .simulation import Simulation, run_simulate
 
     simulation = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed)
-    with enable_x64(float64):
+    with enable_x64(float64 or config.jax_enable_x64):
         run_simulate(simulation, output, force, plot, as_json)
 
 
@@ -70,7 +70,7 @@ def check(
         int | None, Option(help="Test sharply against a scheme with this many steps.")
     ] = None,
     solver: Annotated[
-        str | None, Option(help="That scheme's solver.", show_default="euler")
+        str | None, Option(help="That scheme's solver.", show_default="the file's, or euler")
     ] = None,
     tolerance: o.Tolerance = 0.05,
     false_alarm: o.FalseAlarm = 1e-6,

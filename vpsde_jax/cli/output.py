@@ -42,7 +42,11 @@ def with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def show(text: str, data: dict[str, Any], as_json: bool) -> None:
-    print(json.dumps(data, allow_nan=False, indent=2) if as_json else text)
+    try:
+        print(json.dumps(data, allow_nan=False, indent=2) if as_json else text, flush=True)
+    except BrokenPipeError:
+        # A reader that stops early, such as head, must not change the exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def finish(report: "vp.Report", as_json: bool) -> None:

@@ -93,6 +93,8 @@ def run_simulate(
     run: Simulation, path: Path, force: bool, plot: Path | None, as_json: bool
 ) -> None:
     output.require_writable(path)
+    if plot is not None and plot.resolve() == path.resolve():
+        raise ValueError(f"--output and --plot are both {path}. Give them different names.")
     if path.exists() and not force:
         raise ValueError(f"{path} exists. Pass --force to replace it, or choose another --output.")
     axes = output.new_figure(plot, 2)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,15 +41,22 @@ def write_run(
         np.savez(file, samples=samples, ts=ts, x0=x0, run=json.dumps(run))
 
 
-def stored_schedule(file: SampleFile) -> Schedule | None:
-    """The schedule of a file from `vpsde simulate`, or None for any other file."""
+class StoredRun(NamedTuple):
+    schedule: Schedule
+    solver: str
+    steps: int
+
+
+def read_run(file: SampleFile) -> StoredRun | None:
+    """How a file from `vpsde simulate` was made, or None for any other file."""
     text = file.extra("run")
     if text is None or text.dtype.kind != "U" or '"format"' not in str(text):
         return None
     try:
         run = json.loads(str(text))
         if run["format"] == FORMAT:
-            return _CLASSES[run["schedule"]](**run["parameters"])
+            schedule = _CLASSES[run["schedule"]](**run["parameters"])
+            return StoredRun(schedule, str(run["solver"]), run["steps"])
     except (KeyError, TypeError, json.JSONDecodeError):
-        raise ValueError(f"The run record in {file.path} is damaged. Pass --schedule.") from None
+        raise ValueError(f"The run record in {file.path} is damaged. Simulate it again.") from None
     raise ValueError(f"{file.path} has format {run['format']!r}, which needs a newer vpsde.")

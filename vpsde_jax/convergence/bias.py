@@ -3,11 +3,11 @@
 import bisect
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from ..compiling import compiled
 from ..inputs import MAX_STEPS, Numbers, as_fraction, as_state
 from ..schedules.base import Schedule, as_save_times
 from ..solver.scheme import make_scheme, unsteppable_error
@@ -67,7 +67,7 @@ def steps_needed(
         )
 
 
-@eqx.filter_jit
+@compiled
 def _laws(
     schedule: Schedule, solver: Solver, ts: Array, counts: Int[Any, " n"], capacity: int
 ) -> tuple[Array, ...]:

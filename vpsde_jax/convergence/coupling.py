@@ -8,13 +8,13 @@ independent normal. Call these functions in float64.
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..compiling import compiled
 from ..schedules.base import Schedule
-from ..schedules.quadrature import gauss, graded_mesh
+from ..schedules.quadrature import gauss, graded_mesh, integrate
 from ..solver.solvers import Exact, Solver
 from ..solver.table import start_coefficients, step_coefficients
 
@@ -23,6 +23,7 @@ Table = Float[np.ndarray, "4 rows"]
 
 _CHUNK = 4096  # Every step count is computed in pieces of this size, so all share one compilation.
 _NODES = 5
+_REFINEMENTS, _SPLIT_AT_ONCE = 60, 512
 
 
 def coupled_tables(schedule: Schedule, solver: Solver, t: float, steps: int) -> tuple[Table, Table]:
@@ -43,9 +44,7 @@ def coupled_tables(schedule: Schedule, solver: Solver, t: float, steps: int) -> 
 def _true_steps(
     schedule: Schedule, grid: Float[np.ndarray, " nodes"]
 ) -> Float[np.ndarray, "4 steps"]:
-    # Panels end at every knot, so that f is smooth on each.
-    knots = np.asarray(schedule.knots)
-    edges = np.unique(np.concatenate([grid, knots[knots < grid[-1]], graded_mesh() * grid[-1]]))
+    edges = np.union1d(grid, _smooth_panels(schedule, grid[-1]))
     step = np.searchsorted(grid, edges[:-1], side="right") - 1
     first_panels = np.searchsorted(edges, grid[:-1])
     nodes, weights = (rule[:, None] for rule in gauss(_NODES))
@@ -63,11 +62,37 @@ def _true_steps(
     return np.stack([growth, p * np.sqrt(h), q * np.sqrt(h / 12), np.sqrt(r_squared)])
 
 
-_start = eqx.filter_jit(start_coefficients)
-_steps = eqx.filter_jit(step_coefficients)
+def _smooth_panels(schedule: Schedule, t: float) -> Float[np.ndarray, " edges"]:
+    """Panels on which β is smooth: split at the knots, then halved around any other jump."""
+    knots = np.asarray(schedule.knots)
+    edges = np.union1d(graded_mesh() * t, knots[knots < t])
+    for _ in range(_REFINEMENTS):
+        errors = _in_chunks(_quadrature_error, (schedule,), edges[:-1], edges[1:])
+        worst = np.argsort(errors)[-_SPLIT_AT_ONCE:]
+        worst = worst[errors[worst] > 1e-12]
+        if not worst.size:
+            break
+        edges = np.union1d(edges, (edges[worst] + edges[worst + 1]) / 2)
+    if errors.max() > 1e-8:
+        raise ValueError(
+            f"β is too rough near t = {edges[errors.argmax()]:.4g} for exact errors: it jumps too "
+            "often, or is computed in float32. For a table, use Discrete."
+        )
+    return edges
 
 
-@eqx.filter_jit
+@compiled
+def _quadrature_error(schedule: Schedule, starts: Array, ends: Array) -> Array:
+    exact = schedule.gamma_between(starts, ends)
+    integral = integrate(schedule.beta, starts, ends, gauss(_NODES)) / 2
+    return jnp.abs(integral - exact)
+
+
+_start = compiled(start_coefficients)
+_steps = compiled(step_coefficients)
+
+
+@compiled
 def _integrand(schedule: Schedule, starts: Array, widths: Array, step_ends: Array) -> Array:
     s = starts + gauss(_NODES)[0][:, None] * widths
     return jnp.exp(-schedule.gamma_between(s, step_ends)) * jnp.sqrt(schedule.beta(s))

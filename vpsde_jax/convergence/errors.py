@@ -1,5 +1,6 @@
 """Convergence studies, computed exactly or from coupled paths."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -112,6 +113,11 @@ def _study(
     ts = as_save_times(schedule, [usable_end(schedule) if t is None else t], np.float64)
     if ts[0] == 0:
         raise ValueError("At t = 0 no step has been taken, so there is no error. Choose t > 0.")
+    # A lone slope cannot show that it has settled, so two counts get unlisted neighbours.
+    listed = counts
+    if len(counts) == 2:
+        counts = np.union1d(counts, [round(np.sqrt(counts.prod())), max(counts[0] - 1, 1)])
+    shown = np.isin(counts, listed)
     results, unstable = [], np.zeros(len(counts), bool)
     with jax.enable_x64(True), np.errstate(over="ignore", invalid="ignore"):
         if not can_step(schedule, ts, solver):
@@ -126,29 +132,30 @@ def _study(
                 progress(int(counts[: index + 1].sum()), int(counts.sum()))
         scale = float(jnp.sqrt(schedule.variance(ts[0])) + abs(start) * schedule.alpha(ts[0]))
 
-    values, noise, intervals = (
-        np.array(field).swapaxes(0, 1) for field in zip(*results, strict=True)
-    )
-    if isinstance(solver, Exact):
-        strong = weak = Order(np.nan, "exact", np.full(len(counts) - 1, np.nan))
-    else:
-        rounding = _ROUNDING * scale
-        strong = estimate_order(counts, values[0], noise[0], rounding, unstable)
-        weak = estimate_order(
-            counts, abs(values[1:]).sum(0), np.hypot(*noise[1:]), rounding, unstable
+    def order(errors: np.ndarray, noise: np.ndarray) -> Order:
+        if isinstance(solver, Exact):
+            return Order(np.nan, "exact", np.full(len(listed) - 1, np.nan))
+        overall, visible = (
+            estimate_order(
+                counts[kept], errors[kept], noise[kept], _ROUNDING * scale, unstable[kept]
+            )
+            for kept in (slice(None), shown)
         )
-    named = dict(zip(_ERRORS, intervals, strict=False))
+        return dataclasses.replace(overall, local=visible.local)
+
+    values, noise, intervals = (np.array(field) for field in zip(*results, strict=True))
+    strong_error, mean_error, variance_error = values[shown].T
     return Study(
         name_of(solver),
         float(ts[0]),
-        counts,
-        values[0],
-        values[1],
-        values[2],
-        unstable,
-        strong,
-        weak,
-        named,
+        listed,
+        strong_error,
+        mean_error,
+        variance_error,
+        unstable[shown],
+        strong=order(values[:, 0], noise[:, 0]),
+        weak=order(abs(values[:, 1:]).sum(axis=1), np.hypot(*noise[:, 1:].T)),
+        intervals=dict(zip(_ERRORS, intervals[shown].swapaxes(0, 1), strict=False)),
     )
 
 

@@ -64,11 +64,11 @@ def estimate_order(
     drifts = [
         abs(other - value) - 3 * (spread + noise) for other, spread in others if other == other
     ]
-    drift = max(drifts, default=_SETTLED)
     doublings = min(1, (log_steps[pair[1]] - log_steps[max(pair[0] - 1, 0)]) / np.log(4))
-    # Orders are multiples of ½ unless β is singular, so any other slope must be very steady.
-    familiar = abs(value - round(2 * value) / 2) <= _SETTLED
-    steady = drift <= _SETTLED if familiar else noise == 0 and drift <= doublings * _SETTLED / 10
+    # Orders are whole numbers unless β is singular, so any other slope must be very steady.
+    whole = abs(value - round(value)) <= _SETTLED
+    allowed = doublings * (_SETTLED if whole else _SETTLED / 10)
+    steady = max(drifts, default=np.inf) <= allowed and (whole or noise == 0)
     if steady and value > 0.25:
         return Order(float(value), "asymptotic", local)
     return Order(np.nan, "not yet asymptotic", local)

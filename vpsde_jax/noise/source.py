@@ -21,7 +21,7 @@ class Stream(enum.IntEnum):
 
     INCREMENT = 0
     LEVY_AREA = 1
-    REMAINDER = 2  # The part of the true solution's noise that those two leave out.
+    # A step table may go on to use 2, for the noise that those two leave out.
     SAMPLE = 3
 
 

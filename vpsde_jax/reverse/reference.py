@@ -7,6 +7,7 @@ import numpy as np
 from jax.scipy.special import log_ndtr
 from jaxtyping import Array, Float
 
+from ..compiling import compiled
 from ..inputs import Numbers, as_state
 from ..mixture import Mixture, predictions
 from ..schedules.base import Schedule
@@ -30,7 +31,7 @@ def exact_flow(
         return np.asarray(_follow_velocity(mixture, x, angles))
 
 
-@jax.jit
+@compiled
 def _match_quantiles(start: Mixture, end: Mixture, x: Float[Array, "n 1"]) -> Float[Array, "n 1"]:
     def standardised(mixture: Mixture, x: Array) -> Float[Array, "n k"]:
         return (x - mixture.means[:, 0]) / jnp.sqrt(mixture.covariances[:, 0, 0])
@@ -58,7 +59,7 @@ def _match_quantiles(start: Mixture, end: Mixture, x: Float[Array, "n 1"]) -> Fl
     return jax.lax.fori_loop(0, 64, halve, bracket)[0]
 
 
-@jax.jit
+@compiled
 def _follow_velocity(mixture: Mixture, x: Array, angles: Float[Array, "2"]) -> Array:
     # With α = cos θ and σ = sin θ the flow is dx/dθ = v, which is smooth on every schedule.
     def velocity(angle: Array, x: Array, _: None) -> Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from ..compiling import compiled
 from ..inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced
 from ..numerics import moved_to, nan_unless
 from ..schedules.base import Schedule, as_schedule
@@ -118,7 +119,7 @@ def _checked(
     return x, ends
 
 
-@eqx.filter_jit
+@compiled
 def _solve(
     schedule: Schedule,
     score: Score,

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..compiling import compiled
 from ..inputs import Numbers, as_finite, as_real, first_index, float_dtype, is_traced
 from ..numerics import epsilon, moved_to, nan_unless
 from .quadrature import sharpened
@@ -26,7 +27,7 @@ def elementwise(method: Callable[..., Array]) -> Callable[..., Float[Array, "...
     """Make a formula public: check its times, and compile it in their precision."""
     signature = inspect.signature(method)
 
-    @eqx.filter_jit
+    @compiled
     def kernel(schedule: "Schedule", *times: Array) -> Array:
         dtype = times[0].dtype
         schedule = jax.tree.map(
@@ -106,7 +107,9 @@ class Schedule(eqx.Module):
         start, end = self.gamma(jnp.stack([s, t]))
         # ∞ - ∞, once no signal is left: nothing more is lost only if no time passes.
         difference = jnp.where(jnp.isinf(start), jnp.where(s == t, 0, start), end - start)
-        return sharpened(self.beta, s, t, jnp.maximum(difference, 0), 8 * epsilon(t) * end)
+        rising = difference >= -1e-5 * (1 + end)
+        estimate = nan_unless(rising, jnp.where(difference < 0, 0, difference))
+        return sharpened(self.beta, s, t, estimate, 8 * epsilon(t) * end)
 
     def time_at(self, log_snr: Numbers) -> Float[Array, "..."]:
         """The earliest time at which the log-SNR has fallen to `log_snr`."""
@@ -131,7 +134,7 @@ class Schedule(eqx.Module):
         if outside.any():
             raise ValueError(
                 f"{name} = {host[first_index(outside)]:.7g} is outside {type(self).__name__}'s "
-                f"range of times, [0, {t_max:g}]. Index k of an N-entry table is t = (k + 1)/N."
+                f"range of times, [0, {t_max:g}]. For a timestep k of N, pass t = (k + 1)/N."
             )
         return times
 
@@ -165,7 +168,7 @@ def as_save_times(schedule: Schedule, ts: Numbers, dtype: Any) -> Float[Any, " t
     return times
 
 
-@eqx.filter_jit
+@compiled
 def _time_at(schedule: Schedule, log_snr: Float[Array, "*n"]) -> Float[Array, "*n"]:
     target = jax.nn.softplus(-log_snr) / 2
     t_max = jnp.full_like(target, schedule.t_max)

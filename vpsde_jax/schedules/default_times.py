@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ..compiling import compiled
 from .base import Schedule, as_schedule
 
 _STEPS = 1000
@@ -52,6 +52,6 @@ def infinite_beta_error(schedule: Schedule, t: float, who: str, or_else: str = "
     )
 
 
-@eqx.filter_jit
+@compiled
 def _curves(schedule: Schedule, t: Float[Any, " n"]) -> Float[Array, "2 n"]:
     return jnp.stack([schedule.beta(t), schedule.variance(t)])

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -22,8 +23,7 @@ class Discrete(Schedule):
 
     def __init__(self, betas: Numbers):
         table = _as_table(betas, "betas")
-        with np.errstate(divide="ignore"):
-            self.decays = -_library(table).log1p(-table) / 2
+        self.decays = _decays(table, 1 - table)
 
     @classmethod
     def from_alphas_cumprod(cls, alphas_cumprod: Numbers) -> "Discrete":
@@ -37,7 +37,8 @@ class Discrete(Schedule):
                 f"alphas_cumprod rises from {before[k]:.9g} to {table[k]:.9g} at index {k}, which "
                 "would be a negative β. Order it from the least noise to the most."
             )
-        return cls(xp.where(before > 0, before - table, 1) / xp.where(before > 0, before, 1))
+        scale = xp.where(before > 0, before, 1)
+        return with_decays(_decays(xp.where(before > 0, before - table, 1) / scale, table / scale))
 
     @property
     def betas(self) -> Float[Any, " entries"]:
@@ -78,10 +79,12 @@ class Discrete(Schedule):
         infinite = jnp.isinf(self.decays)
         decays = jnp.where(infinite, 0, self.decays)
         totals, infinities = jnp.cumsum(decays), jnp.cumsum(infinite)
+        # What the running total rounds away, which is most of a few entries in a long table.
+        lost = jnp.cumsum(decays - jnp.diff(totals, prepend=0))
 
         head = ((first + 1).astype(t.dtype) - start) * decays[first]
         tail = (end - last.astype(t.dtype)) * decays[last]
-        across = head + (totals[last - 1] - totals[first]) + tail
+        across = head + (totals[last - 1] - totals[first]) + (lost[last - 1] - lost[first]) + tail
         whole_entry = end - start == 1
         within = jnp.where(whole_entry, end - start, (t - s) * decays.size) * decays[last]
         erased = (end > start) & (infinite[first] | (infinities[last] > infinities[first]))
@@ -102,6 +105,20 @@ class Discrete(Schedule):
             return f"Discrete({self.decays.size} betas)"
         first, last = np.ravel(self.betas)[[0, -1]]
         return f"Discrete({self.decays.size} betas, {first:.6g} to {last:.6g})"
+
+
+def with_decays(decays: Float[Any, " entries"]) -> Discrete:
+    """A table from each entry's rise in γ. Its betas could round to 1, and lose a small ᾱ."""
+    return eqx.tree_at(lambda table: table.decays, Discrete(np.zeros(len(decays))), decays)
+
+
+def _decays(lost: Float[Any, " entries"], kept: Float[Any, " entries"]) -> Float[Any, " entries"]:
+    """-½ log(kept), from whichever of kept and lost = 1 - kept has the digits."""
+    xp, slight = _library(lost), lost < 0.5
+    logs = xp.where(
+        slight, xp.log1p(-xp.where(slight, lost, 0)), xp.log(xp.where(kept == 0, 1, kept))
+    )
+    return xp.where(kept == 0, np.inf, -logs / 2)
 
 
 def _library(array: Any) -> Any:

@@ -91,14 +91,14 @@ class Cosine(_Formula):
         w = jnp.pi / (2 * (1 + self.s))
         # The cosine is written as a sine of the time left, which keeps its digits near the end.
         beta = 2 * w * jnp.sin(w * (t + self.s)) / jnp.sin(w * _time_left(t))
-        return jnp.where(t < 1, beta, jnp.inf)
+        return _infinite_at_one(t, beta)
 
     @elementwise
     def gamma(self, t: Array) -> Array:
         w = jnp.pi / (2 * (1 + self.s))
         one_minus_alpha = 2 * jnp.sin(w * t / 2) ** 2 + jnp.tan(w * self.s) * jnp.sin(w * t)
         log_alpha = jnp.log(jnp.sin(w * _time_left(t)) / jnp.sin(w))
-        return jnp.where(t < 1, -_log_near_one(one_minus_alpha, log_alpha), jnp.inf)
+        return _infinite_at_one(t, -_log_near_one(one_minus_alpha, log_alpha))
 
 
 class Sigmoid(_Formula):
@@ -123,7 +123,7 @@ class Sigmoid(_Formula):
     @elementwise
     def beta(self, t: Array) -> Array:
         beta = self._slope * self._rise(t) / -jnp.expm1(-self._slope * _time_left(t))
-        return jnp.where(t < 1, beta, jnp.inf)
+        return _infinite_at_one(t, beta)
 
     @elementwise
     def gamma(self, t: Array) -> Array:
@@ -134,7 +134,7 @@ class Sigmoid(_Formula):
             - jax.nn.softplus(self.start / self.tau + self._slope * t)
             + jnp.log(jnp.expm1(-self._slope * _time_left(t)) / whole)
         )
-        return jnp.where(t < 1, -_log_near_one(variance, log_alpha_bar) / 2, jnp.inf)
+        return _infinite_at_one(t, -_log_near_one(variance, log_alpha_bar) / 2)
 
     @property
     def _slope(self) -> Array:
@@ -149,6 +149,11 @@ class Sigmoid(_Formula):
 def _time_left(t: Array) -> Array:
     """1 - t, with a stand-in at t = 1 that keeps NaN out of the gradients."""
     return jnp.where(t < 1, 1 - t, 1)
+
+
+def _infinite_at_one(t: Array, value: Array) -> Array:
+    """There the slope in t is infinite too. A `where` would pass a false 0 to gradients."""
+    return value + t * jnp.where(t < 1, 0, jnp.inf)
 
 
 def _log_near_one(one_minus_x: Array, log_x: Array) -> Array:

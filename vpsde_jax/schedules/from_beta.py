@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from ..compiling import compiled
 from ..inputs import Numbers, as_finite, first_index
 from ..numerics import epsilon, nan_unless
 from .base import elementwise
@@ -54,8 +54,14 @@ class FromBeta(UserSchedule):
 
     def _second_opinion(self, edges: Float[Array, " edges"]) -> Float[Array, " edges-1"]:
         """Each panel by a rule that reaches its ends, where a jump could hide from Gauss's."""
-        margin = jnp.minimum(2 * epsilon(edges) * edges[1:], jnp.diff(edges) / 2)
-        start, end = edges[:-1] + jnp.where(edges[:-1] > 0, margin, 0), edges[1:] - margin
+        # A knot may be a float32 rounding away from the jump that it names.
+        rounding = (
+            jnp.where(jnp.isin(edges, self._knots), float(np.finfo("f4").eps), epsilon(edges))
+            * edges
+        )
+        half = jnp.diff(edges) / 2
+        start = edges[:-1] + jnp.minimum(2 * rounding[:-1], half)
+        end = edges[1:] - jnp.minimum(2 * rounding[1:], half)
 
         def inside(t: Array) -> Array:
             return self._evaluate(jnp.clip(t, start, end))
@@ -77,7 +83,7 @@ class FromBeta(UserSchedule):
                 "times of jumps as knots=[...], or give the integral with FromAlphaBar."
             )
 
-    @eqx.filter_jit
+    @compiled
     def _inspect(self) -> tuple[Array, ...]:
         """β at a million times, and how far each panel's integral is from two other estimates."""
         edges = self._edges(float)

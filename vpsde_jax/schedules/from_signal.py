@@ -2,12 +2,12 @@
 
 import abc
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ..compiling import compiled
 from ..inputs import first_index
 from ..numerics import epsilon, moved_to, nan_unless
 from .base import elementwise
@@ -33,21 +33,29 @@ class _FromSignal(UserSchedule):
         return nan_unless(gamma >= -_ROUNDING, jnp.where(gamma < 0, 0, gamma))
 
     def _gamma_and_beta(self, t: Array) -> tuple[Array, Array]:
+        def at(times: Array) -> tuple[Array, Array]:
+            return jax.jvp(
+                lambda time: self._gamma_of(self._evaluate(time)), (times,), (jnp.ones_like(times),)
+            )
+
         # At the very ends a sound formula can give 0·∞ or the log of -1e-8, so stay just inside.
         eps = epsilon(t)
-        inside = moved_to(t, jnp.clip(t, eps**2.2 * self.t_max, (1 - 2 * eps) * self.t_max))
-        gamma, slope = jax.jvp(
-            lambda time: self._gamma_of(self._evaluate(time)), (inside,), (jnp.ones_like(t),)
+        first, last = eps**2.2 * self.t_max, (1 - 2 * eps) * self.t_max
+        inside = moved_to(t, jnp.clip(t, first, last))
+        gamma, slope = at(inside)
+        early_gammas, early_slopes = jax.lax.stop_gradient(
+            at(first * jnp.array([0, 1, 1024], t.dtype))
         )
-        # A slope that changes γ noticeably within one rounding of t is infinite.
+        # A slope is infinite if one rounding of t changes γ noticeably, or if it grows toward 0.
         singular = (jnp.abs(slope) * self.t_max * eps > 0.02) | jnp.isposinf(gamma)
         gamma = jnp.where(singular & (t > inside), jnp.inf, gamma)
-        gamma = jnp.where((t == 0) & (jnp.abs(gamma) < eps**1.5), 0, gamma)
-        return gamma, jnp.where(singular, jnp.inf, 2 * slope)
+        singular |= (t == 0) & (early_slopes[1] > 1.01 * early_slopes[2] + _ROUNDING)
+        noiseless = (early_gammas[0] == 0) | (jnp.abs(early_gammas[1]) < eps**1.5)
+        return jnp.where((t == 0) & noiseless, 0, gamma), jnp.where(singular, jnp.inf, 2 * slope)
 
     def _check_values(self) -> None:
         times = graded_mesh(2**16) * self.t_max
-        gamma, beta = map(np.asarray, eqx.filter_jit(_FromSignal._gamma_and_beta)(self, times))
+        gamma, beta = map(np.asarray, compiled(_FromSignal._gamma_and_beta)(self, times))
         with np.errstate(invalid="ignore"):
             rises = np.append(np.diff(gamma), 0)
             smooth_rises = np.append(np.diff(times) * np.maximum(beta[:-1], beta[1:]), 0)

@@ -52,6 +52,7 @@ def sharpened(
     Quadrature restores them on a short, smooth interval. Anywhere else it disagrees with the
     estimate, which then stands.
     """
-    integral = integrate(beta, start, end, gauss(4)) / 2
+    # With an even number of nodes, a jump in the middle would agree by symmetry.
+    integral = integrate(beta, start, end, gauss(5)) / 2
     agrees = jnp.isfinite(estimate) & (jnp.abs(integral - estimate) <= rounding)
     return jnp.where(agrees, integral, estimate)

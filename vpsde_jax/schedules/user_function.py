@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from ..compiling import call_without_capturing, compiled
 from ..inputs import as_scalar, is_traced
 from .base import Schedule
 
@@ -28,18 +28,22 @@ class UserSchedule(Schedule):
         self.t_max = as_scalar(t_max, "t_max")
 
     def __check_init__(self) -> None:
+        if is_traced(self):
+            return
+        if not self.admissible():
+            raise ValueError(f"t_max must be positive, not {self.t_max:g}.")
         try:
-            probe = self._evaluate(jnp.full(1, self.t_max / 2))
+            constants = jax.make_jaxpr(lambda t: self.fn(t))(self.t_max / 2).consts
         except jax.errors.JAXTypeError as error:
             raise ValueError(
                 f"{type(self).__name__} cannot trace fn. Write it with jax.numpy, not math or "
                 "NumPy, and with jnp.where in place of if."
             ) from error
-        if is_traced(self, probe):
+        if is_traced(constants):
             return
-        if not self.admissible():
-            raise ValueError(f"t_max must be positive, not {self.t_max:g}.")
-        with jax.enable_x64(True):
+        del constants  # While they live, JAX will not convert their arrays to another precision.
+        # Leaving the caller's trace lets a schedule that is made inside jit be checked too.
+        with jax.core.eval_context(), jax.enable_x64(True):
             self._check_values()
 
     def admissible(self) -> Bool[Any, ""]:
@@ -49,10 +53,10 @@ class UserSchedule(Schedule):
         """Raise if `fn` does not define a schedule. This runs in float64."""
         raise NotImplementedError
 
-    @eqx.filter_jit
+    @compiled
     def _evaluate(self, t: Float[Array, "*n"]) -> Float[Array, "*n"]:
         def at(time: Array) -> Array:
-            value = jnp.asarray(self.fn(time))
+            value = call_without_capturing(lambda t: jnp.asarray(self.fn(t)), time)
             if value.size != 1:
                 raise ValueError(f"fn must return one number, but returned shape {value.shape}.")
             return value.astype(time.dtype)

@@ -76,6 +76,7 @@ class GridBrownianPath(diffrax.AbstractBrownianPath):
         ).clip(1, len(self.ts) - 1)
         miss = jnp.maximum(jnp.abs(self.ts[end - 1] - t0), jnp.abs(self.ts[end] - t1))
         rounding = 8 * epsilon(self.ts) * jnp.maximum(jnp.abs(self.t0), jnp.abs(self.t1))
+        rounding = jnp.minimum(rounding, (self.ts[end] - self.ts[end - 1]) / 4)
         end = eqx.error_if(
             end,
             (t1 > t0) & (miss > rounding) | (t1 < t0 - rounding),

@@ -19,6 +19,9 @@ class Grid(NamedTuple):
 def make_grid(ts: Float[Array, " saves"], steps: Int[ArrayLike, ""], capacity: int) -> Grid:
     """`steps` ≤ `capacity` equal steps to ts[-1], split by each save time that falls inside one."""
     nodes = capacity + len(ts)
+    # An empty step has no derivative, so a repeated time moves with its first, and 0 stays put.
+    numbers = jnp.arange(1, len(ts) + 1)
+    ts = jnp.pad(ts, (1, 0))[lax.cummax(jnp.where(jnp.diff(ts, prepend=0) != 0, numbers, 0))]
     count = jnp.asarray(steps).astype(ts.dtype)
     position = lax.stop_gradient(jnp.where(ts == ts[-1], 1, ts / ts[-1]) * count)
     nearest = jnp.round(position)

@@ -3,11 +3,11 @@
 from typing import Any
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ..compiling import compiled
 from ..inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced, require_memory
 from ..noise.source import Stream
 from ..numerics import nan_unless, safe_sqrt
@@ -69,7 +69,7 @@ def _require_adaptive(solver: Solver, controller: Any) -> None:
         )
 
 
-@eqx.filter_jit
+@compiled
 def _limits(
     schedule: Schedule, x0: Array, ts: Array, steps: int, solver: Solver
 ) -> tuple[Array, Array, Array]:
@@ -79,7 +79,7 @@ def _limits(
     return can_step(schedule, ts, solver), magnitude, safe_sqrt(schedule.variance(ts))
 
 
-@eqx.filter_jit
+@compiled
 def _solve_path(
     schedule: Schedule,
     x0: Array,

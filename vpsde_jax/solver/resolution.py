@@ -30,5 +30,5 @@ def require_resolved(
             f"x0 is too large for {np.dtype(dtype)} to resolve the noise: at t = {ts[worst]:g}, "
             f"σ = {std[worst]:.3g} and rounding moves x by about "
             f"{float(jnp.finfo(dtype).eps) * magnitude[worst]:.3g}. Scale x0 down, save later, or "
-            "use a wider type (float64 needs JAX_ENABLE_X64=1)."
+            "use a wider type (for float64, enable x64 in JAX or pass --float64)."
         )

@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ..closed_form import Gaussian, curve
+from ..compiling import compiled
 from ..inputs import MAX_STEPS, Numbers, as_count, as_state, is_traced
 from ..numerics import nan_unless
 from ..schedules.base import Schedule, as_save_times
@@ -43,7 +43,7 @@ def scheme_marginal(
     return _curve(scheme.gain, scheme.variance, x0)
 
 
-_curve = eqx.filter_jit(curve)
+_curve = compiled(curve)
 
 
 def checked_scheme(
@@ -58,7 +58,7 @@ def checked_scheme(
     return scheme
 
 
-@eqx.filter_jit
+@compiled
 def make_scheme(
     schedule: Schedule,
     solver: Solver,
@@ -89,7 +89,9 @@ def can_step(schedule: Schedule, ts: Float[Array, " times"], solver: Solver) -> 
 def unsteppable_error(schedule: Schedule, ts: Float[Any, " times"], solver: Solver) -> ValueError:
     """Why concrete input gave no finite steps."""
     if np.isinf(schedule.beta(ts[-1])) and not isinstance(solver, Exact):
-        return infinite_beta_error(schedule, ts[-1], name_of(solver), ", or pass solver=Exact()")
+        return infinite_beta_error(
+            schedule, ts[-1], name_of(solver), ", or pass solver=Exact() (--solver exact)"
+        )
     return ValueError(
         f"{name_of(solver)} has no finite steps on {schedule} up to t = {ts[-1]:g}. Either β is "
         "negative, NaN or infinite on the way, or the solver fails or steps off the grid. Check "

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..closed_form import curve
+from ..compiling import compiled
 from ..inputs import (
     MAX_PATHS,
     MAX_STEPS,
@@ -106,7 +106,7 @@ def on_each_device(
     )
 
 
-@eqx.filter_jit
+@compiled
 def _prepare(schedule: Schedule, solver: Solver, x0: Array, ts: Array, steps: int) -> Plan:
     table, gain, variance, _ = make_scheme(schedule, solver, ts, steps, steps)
     magnitude, std = jnp.abs(gain) * jnp.max(jnp.abs(x0)), safe_sqrt(variance)

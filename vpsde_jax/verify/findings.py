@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from .scores import critical_score
+
 
 class Allowance(NamedTuple):
     """At each time, the errors that the tests must let pass, in stds."""
@@ -21,6 +23,9 @@ class Finding(NamedTuple):
     score: float
     tests: int
     message: str
+
+    def fails(self, false_alarm: float) -> bool:
+        return not self.score <= critical_score(false_alarm, self.tests)
 
 
 def worst_of(cause: str, scores: np.ndarray, describe: Callable[..., str]) -> Finding:

@@ -6,6 +6,7 @@ from typing import Any
 
 import diffrax
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
@@ -23,7 +24,7 @@ from ..inputs import (
 from ..moments import Moments, Progress, estimate_moments
 from ..schedules.base import Schedule, as_save_times
 from ..schedules.default_times import default_times
-from ..solver.resolution import require_resolved
+from ..solver.resolution import require_resolved, unresolved
 from ..solver.simulate import prepare, simulate
 from ..solver.solvers import Solver, name_of
 from .evidence import CHUNK_NUMBERS, Evidence, head_paths
@@ -95,7 +96,7 @@ def moments(
             report, _describe_bias(bias, law), schedule, solver, x0, times, tolerance
         )
     if report.passed:
-        message = f"{report.message[:-1]}, which is within {tolerance:g}σ of the closed form."
+        message = f"{report.message} Its bias is within {tolerance:g}σ."
         return dataclasses.replace(report, message=message)
     return report
 
@@ -147,7 +148,7 @@ def samples(
     )
     with np.errstate(all="ignore"):
         evidence = Evidence(
-            law, samples.shape[0], spacing_of(samples.dtype), _chunks(samples, law, progress)
+            law, samples.shape[0], _spacing_in(samples, law), _chunks(samples, law, progress)
         )
         report = judge(evidence, exact, standard, settings)
         if law is exact:
@@ -169,6 +170,16 @@ def _chunks(
         yield chunk
         if progress is not None:
             progress(start + len(chunk), total)
+
+
+def _spacing_in(samples: np.ndarray | SampleFile, law: Law) -> float:
+    """The samples' relative spacing, allowing that they were rounded to half precision and widened."""
+    head = next(_chunks(samples, law, None))[:1024]
+    magnitude = np.abs(law.mean).max(axis=1)
+    for narrow in (jnp.bfloat16, np.float16):
+        if not unresolved(magnitude, law.std, narrow).any() and (head.astype(narrow) == head).all():
+            return spacing_of(narrow)
+    return spacing_of(samples.dtype)
 
 
 def _describe_bias(bias: Float[np.ndarray, "2 times size"], law: Law) -> str:

@@ -11,29 +11,33 @@ from .findings import Allowance, Finding, worst_of
 from .scores import count_score, mean_score, std_score, variance_z
 
 
-def marginal_findings(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
-    """The first two are each coordinate's mean and std."""
+def coordinate_findings(evidence: Evidence, allowed: Allowance) -> list[Finding]:
+    """Each coordinate's own mean and std."""
     law, moments = evidence.law, evidence.moments
-    count, size = moments.count, law.mean.shape[1]
-    noisy = law.std[:, None] > 0
-    mean_scores = noisy * mean_score(moments.mean, count, *allowed)
-    std_scores = noisy * std_score(moments.variance, count - 1, allowed.std)
-    yield worst_of(
-        "mean",
-        mean_scores,
-        lambda t, i: f"the mean is off by {moments.mean[t, i]:+.3g}σ {law.place(t, i)}",
-    )
-    yield worst_of(
-        "std",
-        std_scores,
-        lambda t, i: (
-            f"the std is off by {moments.variance[t, i] ** 0.5 - 1:+.1%} {law.place(t, i)}"
+    mean_scores, std_scores = _coordinate_scores(evidence, allowed)
+    stretch = np.sqrt(moments.variance) - 1
+    return [
+        worst_of(
+            "mean",
+            mean_scores,
+            lambda t, i: f"the mean is off by {moments.mean[t, i]:+.3g}σ {law.place(t, i)}",
         ),
-    )
-    if size > 1:
+        worst_of(
+            "std",
+            std_scores,
+            lambda t, i: f"the std is off by {stretch[t, i]:+.1%} {law.place(t, i)}",
+        ),
+    ]
+
+
+def pooled_findings(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
+    """What the coordinates show together."""
+    if evidence.law.mean.shape[1] > 1:
         yield from _pooled(evidence, allowed)
-        yield _together("mean", mean_scores, evidence)
-        yield _together("std", std_scores, evidence)
+        for cause, scores in zip(
+            ("mean", "std"), _coordinate_scores(evidence, allowed), strict=True
+        ):
+            yield _together(cause, scores, evidence)
     yield _shape(evidence, allowed)
 
 
@@ -50,6 +54,13 @@ def noiseless_failure(evidence: Evidence) -> str | None:
         f"σ = 0 {law.place(time, flat)}, so every sample should be {law.mean[time, flat]:g}, but "
         f"they are off by {distance[time, flat]:.3g}"
     )
+
+
+def _coordinate_scores(evidence: Evidence, allowed: Allowance) -> Float[np.ndarray, "2 times size"]:
+    moments = evidence.moments
+    means = mean_score(moments.mean, moments.count, *allowed)
+    stds = std_score(moments.variance, moments.count - 1, allowed.std)
+    return np.where(evidence.law.std[:, None] > 0, [means, stds], 0)
 
 
 def _pooled(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:

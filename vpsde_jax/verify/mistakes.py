@@ -70,17 +70,35 @@ _FORMULAS = {
 def diagnose(observed: Coefficients, schedule: Schedule, times: np.ndarray) -> str | None:
     """The mistake that explains the coefficients at every time, if one is known."""
     true = Reference.at(schedule, times)
-    others = {"": true, **dict(_other_schedules(schedule, times, true))}
+    others = {
+        name: reference
+        for name, reference in _other_schedules(schedule, times, true)
+        if not np.allclose(reference.alpha_bar, true.alpha_bar, 1e-9, 0)
+    }
     # The reversed, shifted or rebuilt table may also be used in a wrong formula.
-    for table, reference in others.items():
+    for table, reference in ({"": true} | others).items():
+        # Skip an entry that the table lacks, and ᾱ = 0, where x + σε is infinite.
+        known = reference.alpha_bar > 0
         for formula in _FORMULAS:
-            misfit = reference.misfit(observed, formula)
-            known = np.isfinite(misfit) | np.isfinite(reference.alpha_bar) & (
-                reference.alpha_bar > 0
-            )
-            if known.any() and (misfit[known] <= 2).all() and (table or formula != "exact"):
-                return "; and ".join(name for name in (table, formula) if name not in ("", "exact"))
+            names = [name for name in (table, formula) if name not in ("", "exact")]
+            if names and known.any() and (reference.misfit(observed, formula)[:, known] <= 2).all():
+                return "; and ".join(names)
     return _low_precision(observed, true)
+
+
+def rounded_betas(observed: Coefficients, schedule: Schedule) -> str | None:
+    """Half-precision betas. Their errors cancel in the product, to as little as float32's own."""
+    if not isinstance(schedule, Discrete):
+        return None
+    betas = np.asarray(schedule.betas)
+
+    def distance(betas: np.ndarray) -> float:
+        return np.abs(observed[0] ** 2 - np.cumprod(1 - betas.astype(float))).max()
+
+    for dtype in (jnp.bfloat16, np.float16):
+        if distance(betas.astype(dtype)) < min(1e-5, (distance(betas) - 1e-6) / 3):
+            return f"low precision: the betas are rounded to {np.dtype(dtype)}"
+    return None
 
 
 def _other_schedules(
@@ -101,12 +119,13 @@ def _other_schedules(
         return
 
     betas, k = np.asarray(schedule.betas), np.arange(len(times))
+    yield reversal, true.take(k[::-1])
     for shift, other in ((1, "k + 1"), (-1, "k - 1")):
         moved = true.take(np.clip(k + shift, 0, k[-1]))
         # The entry past the table's edge may be clamped, wrapped or padded.
         moved.alpha_bar[-1 if shift > 0 else 0] = np.nan
         yield f"an index off by one: index k is given the ᾱ of {other}", moved
-    yield reversal, true.take(k[::-1])
+        yield f"{reversal}, and the index is off by {shift:+d}", moved.take(k[::-1])
     yield (
         "α_k for ᾱ_k: 1 - β_k is used, where the cumulative product is due",
         Reference(1 - betas, np.full(len(k), 5e-7)),

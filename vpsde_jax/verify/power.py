@@ -7,12 +7,12 @@ from jaxtyping import Float
 from scipy import special
 
 from ..moments import Moments
-from .scores import variance_ratio
+from .scores import critical_score, variance_ratio
 
 # Up to here a pass vouches for each coordinate, and beyond it for their root mean square.
 MOST_UNPOOLED = 16
 _Z_99 = float(special.ndtri(0.99))
-_Z_PLANNING = 3.3  # Leaves room for the next sample's own noise in every coordinate.
+_INCONCLUSIVE = 1e-4  # How often the suggested number of paths may still be too few.
 
 
 def detectable_errors(
@@ -59,10 +59,12 @@ def paths_needed(moments: Moments, critical: float, tolerance: float, exact: boo
     count, size = moments.count, moments.mean.shape[1]
     gap = tolerance
     if size > MOST_UNPOOLED:
-        a = (_Z_99 + _Z_PLANNING) ** 2 / size
+        a = (_Z_99 + critical_score(_INCONCLUSIVE, 2 * len(moments.mean))) ** 2 / size
         reach = math.sqrt(2 * a + math.sqrt(4 * a**2 + 2 * a))
     else:
-        reach = (critical + _Z_PLANNING) * (1 + tolerance)
+        # A sharp pass does not depend on the next sample's noise. Any other must allow for it.
+        margin = _Z_99 if exact else critical_score(_INCONCLUSIVE, 2 * moments.mean.size)
+        reach = (critical + margin) * (1 + tolerance)
         if not exact and count > 1:
             # A std's estimate is √2 times as precise as a mean's.
             for errors, precision in ((moments.mean, 1), (np.sqrt(moments.variance) - 1, 2**0.5)):

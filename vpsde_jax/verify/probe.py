@@ -10,7 +10,7 @@ from ..schedules.base import Schedule, as_schedule
 from ..schedules.discrete import Discrete
 from ..tables import Row
 from .evidence import spread
-from .mistakes import Coefficients, Reference, diagnose
+from .mistakes import Coefficients, Reference, diagnose, rounded_betas
 from .report import Report, run_settings
 
 AddNoise = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
@@ -37,6 +37,8 @@ def noising(add_noise: AddNoise, schedule: Schedule) -> Report:
         return f"index {index}" if isinstance(schedule, Discrete) else f"t = {times[index]:.6g}"
 
     with np.errstate(all="ignore"):
+        if isinstance(schedule, Discrete) and _reads_past_the_end(add_noise, labels):
+            return failed("coefficients", "an index off by one: the last reads past the table", [])
         # On a square batch, t broadcast along the wrong axis gives a result and not an exception.
         if (mixup := _batch_mixup(add_noise, labels[spread(len(labels), _WIDTH)])) is not None:
             return failed("batch", mixup, [])
@@ -66,6 +68,8 @@ def noising(add_noise: AddNoise, schedule: Schedule) -> Report:
                 "an offset, mix examples, draw noise of its own or compute in low precision"
             )
             return failed("linearity", diagnosis, rows)
+        if (mistake := rounded_betas(observed, schedule)) is not None:
+            return failed("coefficients", mistake, rows)
         if misfit[worst] > 1:
             where = f"worst at {place(worst)}"
             if (mistake := diagnose(observed, schedule, times)) is None:
@@ -103,6 +107,17 @@ def _call(add_noise: AddNoise, x0: np.ndarray, noise: np.ndarray, t: np.ndarray)
 def _unit_responses(add_noise: AddNoise, t: np.ndarray, width: int = _WIDTH) -> np.ndarray:
     ones, zeros = np.ones((len(t), width)), np.zeros((len(t), width))
     return np.stack([_call(add_noise, ones, zeros, t), _call(add_noise, zeros, ones, t)])
+
+
+def _reads_past_the_end(add_noise: AddNoise, indices: np.ndarray) -> bool:
+    def raises(index: int) -> bool:
+        try:
+            _unit_responses(add_noise, np.full(_WIDTH, index))
+        except IndexError:
+            return True
+        return False
+
+    return raises(indices[-1]) and not raises(indices[-1] - 1)
 
 
 def _batch_mixup(add_noise: AddNoise, t: np.ndarray) -> str | None:

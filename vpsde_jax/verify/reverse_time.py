@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from ..convergence.orders import estimate_order
 from ..inputs import (
     MAX_STEPS,
     as_count,
@@ -21,9 +20,9 @@ from ..inputs import (
 from ..mixture import Mixture
 from ..reverse.reference import exact_flow
 from ..schedules.base import Schedule, as_schedule
-from ..schedules.default_times import usable_end
 from ..schedules.discrete import Discrete
 from .modes import judge_modes
+from .points import POINTS, judge_points
 from .report import Report, run_settings
 from .stand_in import ExactModel
 from .start_error import start_error
@@ -33,8 +32,7 @@ Sampler = Callable[[ExactModel, Float[np.ndarray, "paths d"], int], Any]
 
 # Two of them do not divide 1000, which is where fixed strides go wrong.
 _DETERMINISTIC_STEPS = (60, 125, 250, 334)
-_STOCHASTIC_STEPS = 1000
-_POINTS = 2048
+_STOCHASTIC_STEPS = (1000,)
 
 
 def sampler(
@@ -59,8 +57,7 @@ def sampler(
     data = (
         Mixture([0.4, 0.6], [[-0.5], [1.5]], [[[0.36]], [[0.25]]]) if mixture is None else mixture
     )
-    discrete = isinstance(as_schedule(schedule), Discrete)
-    t_start = (1.0 if discrete else usable_end(schedule)) if t_start is None else t_start
+    t_start = float(as_schedule(schedule).t_max) if t_start is None else t_start
     if not t_start > t_end:
         raise ValueError(f"t_start = {t_start:g} must be above t_end = {t_end:g}.")
     standard = Standard(
@@ -68,17 +65,13 @@ def sampler(
     )
     key, paths = as_key(key), as_count(paths, "paths", 10**9)
     require_memory((paths, 8, *data.means.shape), np.float64, "Use fewer paths.")
-    given = None if steps is None else np.unique(steps).tolist()
-    counts = [as_count(count, "steps", MAX_STEPS) for count in given or _DETERMINISTIC_STEPS]
     start_key, mode_key = jax.random.split(key)
     with jax.enable_x64(True):
         target = jax.tree.map(np.asarray, data.noised(schedule, t_end))
         starts = np.asarray(data.noised(schedule, t_start).sample(start_key, paths), np.float32)
-    if discrete:
-        counts = given or sorted({min(count, len(schedule.knots) + 1) for count in counts})
 
     def run(x: np.ndarray, count: int) -> np.ndarray:
-        ends = np.asarray(sample(ExactModel(schedule, data), x.copy(), count))
+        ends = np.asarray(sample(ExactModel(schedule, data, t_start, t_end), x.copy(), count))
         require_real(ends.dtype, "The sampler's result")
         if ends.shape != x.shape:
             raise ValueError(
@@ -86,8 +79,9 @@ def sampler(
             )
         return ends
 
-    # Equal starts part only under noise. A second call would not show it, if the sampler is seeded.
-    twins = run(np.repeat(starts[:1], 16, axis=0), counts[-1])
+    # A seeded sampler's noise shows only between equal starts, and shared noise only between calls.
+    counts = _step_counts(steps, _DETERMINISTIC_STEPS, schedule)
+    twins = np.concatenate([run(np.repeat(starts[:1], 16, axis=0), counts[0]) for _ in range(2)])
     # Errors are measured in the std of a typical mode.
     unit = np.sqrt(
         target.weights @ np.trace(target.covariances, axis1=1, axis2=2) / starts.shape[1]
@@ -95,11 +89,9 @@ def sampler(
     with np.errstate(all="ignore"):
         stochastic = bool(np.ptp(twins, axis=0).max() > 1e-4 * (unit + np.abs(twins).max()))
     if stochastic:
-        counts = (
-            counts[-1:] if given else [len(schedule.knots) + 1 if discrete else _STOCHASTIC_STEPS]
-        )
+        counts = _step_counts(steps, _STOCHASTIC_STEPS, schedule)[-1:]
     else:
-        starts = starts[:_POINTS]
+        starts = starts[:POINTS]
     settings = run_settings(
         schedule=repr(schedule),
         weights=np.asarray(data.weights),
@@ -126,9 +118,10 @@ def sampler(
     elif stochastic:
         report = judge_modes(results[0], target, t_end, mode_key, standard, settings)
     else:
-        truth = exact_flow(schedule, data, starts, t_start, t_end)
-        distances = np.sqrt(np.mean((np.stack(results) - truth) ** 2, axis=2)) / unit
-        report = _judge_points(distances, counts, tolerance, settings)
+        distances = [
+            _distances(ends, starts, schedule, data, t_start, t_end, unit) for ends in results
+        ]
+        report = judge_points(np.stack(distances, axis=1), counts, tolerance, settings)
     mean, std = start_error(schedule, data, t_start, t_end, stochastic) / unit
     note = (
         f"Not judged: starting from N(0, 1) would also move the mean by {mean:.2g}σ and the std by "
@@ -139,47 +132,27 @@ def sampler(
     )
 
 
-def _judge_points(
-    distances: Float[np.ndarray, "counts points"],
-    counts: list[int],
-    tolerance: float,
-    settings: dict[str, Any],
-) -> Report:
-    errors = distances.mean(axis=1)
-    with np.errstate(all="ignore"):
-        orders = np.append(np.nan, -np.diff(np.log(errors)) / np.diff(np.log(counts)))
-    rows = [
-        {"steps": count, "mean_error": error, "largest_error": largest, "order": order.round(2)}
-        for count, error, largest, order in zip(
-            counts, errors, distances.max(axis=1), orders, strict=True
-        )
-    ]
-    # Few steps may be inaccurate, but once the error is small, more steps must keep it so.
-    within = errors <= tolerance
-    first = int(within.argmax()) if within.any() else len(counts) - 1
-    worst = first + int(errors[first:].argmax())
-    order = estimate_order(
-        np.array(counts), errors, np.zeros(len(counts)), 1e-5, np.zeros(len(counts), bool)
-    )
-    report = Report(
-        "pass",
-        "",
-        rows,
-        settings,
-        order=order.value,
-        notes=(f"Observed order: {order}.",) * (len(counts) > 1),
-    )
-    if not within[worst]:
-        before = f", though {counts[first]} steps were within it" if within.any() else ""
-        message = (
-            f"The sampler is deterministic, and with {counts[worst]} steps it ends {errors[worst]:.3g}σ "
-            f"from the exact flow, over the tolerance of {tolerance:g}σ{before}."
-        )
-        return dataclasses.replace(report, verdict="fail", cause="flow", message=message)
-    if distances.shape[1] < _POINTS:
-        message = f"Nothing failed, but {distances.shape[1]:,} points are too few. Use {_POINTS:,}."
-        return dataclasses.replace(
-            report, verdict="inconclusive", message=message, paths_needed=_POINTS
-        )
-    message = f"From {counts[first]} steps on, the sampler ends within {tolerance:g}σ of the exact flow, on average."
-    return dataclasses.replace(report, message=message)
+def _step_counts(
+    steps: int | Sequence[int] | None, defaults: Sequence[int], schedule: Schedule
+) -> list[int]:
+    if steps is None:
+        most = len(schedule.times) if isinstance(schedule, Discrete) else MAX_STEPS
+        return sorted({min(count, most) for count in defaults})
+    if not np.size(steps):
+        raise ValueError("steps is empty. Give at least one step count.")
+    return [as_count(count, "steps", MAX_STEPS) for count in np.unique(steps).tolist()]
+
+
+def _distances(
+    ends: np.ndarray,
+    starts: np.ndarray,
+    schedule: Schedule,
+    data: Mixture,
+    t_start: float,
+    t_end: float,
+    unit: float,
+) -> Float[np.ndarray, "2 points"]:
+    """Each point's error, and how far its start would have to move to account for it."""
+    forward = (ends - exact_flow(schedule, data, starts, t_start, t_end)) / unit
+    backward = (exact_flow(schedule, data, ends, t_end, t_start) - starts) / starts.std()
+    return np.sqrt(np.mean(np.square([forward, backward]), axis=2))

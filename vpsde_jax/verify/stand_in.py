@@ -23,6 +23,8 @@ class ExactModel:
 
     schedule: Schedule
     mixture: Mixture
+    t_start: float  # The time of the states that the sampler is given.
+    t_end: float
 
     def noise(self, x: Any, t: Any) -> Any:
         """The ε-prediction."""

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ..closed_form import Gaussian, marginals
+from ..compiling import compiled
 from ..inputs import Numbers, as_real, as_state, float_dtype
 from ..schedules.base import Schedule, as_save_times
 from .scores import wilson_hilferty
@@ -51,7 +51,7 @@ def require_sample_shape(shape: tuple[int, ...], times: int, state: tuple[int, .
     )
 
 
-@jax.jit
+@compiled
 def _compare(samples: Float[Array, "paths *cells"], exact: Gaussian) -> Comparison:
     paths = len(samples)
     # Centring first keeps a large x₀ from swamping the sums.

@@ -9,7 +9,7 @@ from .dependence_tests import dependence_findings
 from .evidence import Evidence
 from .findings import Allowance
 from .law import Law
-from .marginal_tests import marginal_findings, noiseless_failure
+from .marginal_tests import coordinate_findings, noiseless_failure, pooled_findings
 from .moment_table import moment_rows
 from .report import Report
 from .scores import critical_score
@@ -42,69 +42,75 @@ def judge(evidence: Evidence, exact: Law, standard: Standard, settings: dict[str
     report = Report("fail", "", moment_rows(evidence, exact), settings)
     if (failure := noiseless_failure(evidence)) is not None:
         return dataclasses.replace(report, cause="mean", message=f"Mismatch: {failure}.")
-    noisy = law.std > 0
-    if not noisy.any():
+    if not law.std.any():
         return dataclasses.replace(
             report, verdict="pass", message="σ = 0, and every sample is exact."
         )
 
-    count, size = evidence.moments.count, law.mean.shape[1]
+    if evidence.moments.count > 1:
+        report = _with_tests(report, evidence, standard)
+    if report.cause is not None:
+        return report
+    return _pass_if_enough(report, evidence, standard)
+
+
+def _with_tests(report: Report, evidence: Evidence, standard: Standard) -> Report:
+    """Add the tests' power, and the failure if there is one."""
+    law, allowed = evidence.law, _allowance(evidence, standard)
+    first = coordinate_findings(evidence, allowed)
+    rest = [
+        *pooled_findings(evidence, allowed),
+        *dependence_findings(evidence, allowed, standard.trajectories),
+    ]
+    first_alarm = standard.false_alarm * _MOMENT_SHARE
+    rest_alarm = (standard.false_alarm - first_alarm * len(first)) / len(rest)
+
+    limits = [float(limit[law.std > 0].max()) for limit in allowed]
+    if _pools(law):
+        sharing, critical = law.mean.shape[1], critical_score(rest_alarm, 2 * len(law.std))
+    else:
+        sharing, critical = 1, critical_score(first_alarm, law.mean.size)
+    detectable = power.detectable_errors(evidence.moments.count, sharing, critical, *limits)
+    report = dataclasses.replace(
+        report, detectable=detectable, notes=(_power_note(detectable, _pools(law)),)
+    )
+
+    # A wrong mean or std upsets the other tests too, so it explains them.
+    failures = sorted((f for f in first if f.fails(first_alarm)), key=lambda f: -f.score)
+    failures += [f for f in rest if f.fails(rest_alarm)]
+    if not failures:
+        return report
+    against = " with the scheme's law" if standard.sharp else ""
+    message = f"Mismatch{against}: {failures[0].message}."
+    return dataclasses.replace(report, cause=failures[0].cause, message=message)
+
+
+def _pass_if_enough(report: Report, evidence: Evidence, standard: Standard) -> Report:
+    law, count = evidence.law, evidence.moments.count
+    noisy = law.std > 0
     moments = Moments(count, evidence.moments.mean[noisy], evidence.moments.squares[noisy])
     critical = critical_score(standard.false_alarm * _MOMENT_SHARE, law.mean.size)
-    if count > 1:
-        allowed = _allowance(evidence, standard)
-        findings = [
-            *marginal_findings(evidence, allowed),
-            *dependence_findings(evidence, allowed, standard.trajectories),
-        ]
-        other_share = (1 - 2 * _MOMENT_SHARE) / (len(findings) - 2)
-        pooled = size > power.MOST_UNPOOLED
-        detectable = power.detectable_errors(
-            count,
-            size if pooled else 1,
-            critical_score(standard.false_alarm * other_share, 2 * len(law.std))
-            if pooled
-            else critical,
-            *(float(limit[noisy].max()) for limit in allowed),
-        )
-        report = dataclasses.replace(
-            report, detectable=detectable, notes=(_power_note(detectable, pooled),)
-        )
-        failures = [
-            finding
-            for number, finding in enumerate(findings)
-            if not finding.score
-            <= critical_score(
-                standard.false_alarm * (_MOMENT_SHARE if number < 2 else other_share), finding.tests
-            )
-        ]
-        if failures:
-            # A wrong mean or std upsets the later tests too, so it explains them.
-            worst = max(
-                [f for f in failures if f in findings[:2]] or failures[:1], key=lambda f: f.score
-            )
-            against = " with the scheme's law" if standard.sharp else ""
-            message = (
-                f"Mismatch{against}: {worst.message}{'' if worst.message.endswith('?') else '.'}"
-            )
-            return dataclasses.replace(report, cause=worst.cause, message=message)
-        if pooled:
-            reach = power.largest_rms_error(moments)
-        elif standard.sharp:
-            reach = max(detectable.values())
-        else:
-            reach = power.largest_error(moments, critical, standard.tolerance)
-        if reach <= standard.tolerance:
-            return dataclasses.replace(
-                report, verdict="pass", message=_pass_message(count, standard, pooled)
-            )
-
+    if report.detectable is None:
+        reach = np.inf
+    elif _pools(law):
+        reach = power.largest_rms_error(moments)
+    elif standard.sharp:
+        reach = max(report.detectable.values())
+    else:
+        reach = power.largest_error(moments, critical, standard.tolerance)
+    if reach <= standard.tolerance:
+        message = _pass_message(count, standard, _pools(law))
+        return dataclasses.replace(report, verdict="pass", message=message)
     needed = power.paths_needed(moments, critical, standard.tolerance, standard.sharp)
     message = (
         f"Nothing failed, but {count:,} paths are too few to rule out an error of "
         f"{standard.tolerance:g}σ. Use about {needed:,}."
     )
     return dataclasses.replace(report, verdict="inconclusive", message=message, paths_needed=needed)
+
+
+def _pools(law: Law) -> bool:
+    return law.mean.shape[1] > power.MOST_UNPOOLED
 
 
 def _allowance(evidence: Evidence, standard: Standard) -> Allowance:
