@@ -21,9 +21,7 @@ def audit_add_noise(name, dtype):
         )
 
     report = vp.verify.noising(add_noise, vp.from_diffusers(scheduler))
-    print(
-        f"| `{name}` | {str(dtype).removeprefix('torch.')} | {report.verdict} | {report.diagnosis or ''} |"
-    )
+    print(f"| `{name}` | {dtype} | {report.verdict} | {report.diagnosis or ''} |")
 
 
 def audit_sampler(name, steps, **options):
@@ -44,9 +42,8 @@ def audit_sampler(name, steps, **options):
 
 
 if __name__ == "__main__":
-    print(
-        f"diffusers {diffusers.__version__}\n\n| `add_noise` of | Type | Verdict | Diagnosis |\n|---|---|---|---|"
-    )
+    print(f"diffusers {diffusers.__version__}")
+    print("\n| `add_noise` of | Type | Verdict | Diagnosis |\n|---|---|---|---|")
     audit_add_noise("DDPMScheduler", torch.float32)
     audit_add_noise("DDIMScheduler", torch.float32)
     audit_add_noise("DDPMScheduler", torch.bfloat16)

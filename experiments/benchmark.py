@@ -220,7 +220,7 @@ def transforms(scale):
 
 @section
 def solvers(scale):
-    """Nanoseconds per coordinate-step at 20,000 paths. The peer is diffrax with all paths as one state."""
+    """Nanoseconds per coordinate-step at 20,000 paths. The peer is diffrax on one state."""
     header("Solver", "Ours", "Peer", "Ratio")
     x0, size = jnp.ones(()), {"paths": scaled(20_000, scale), "steps": 1000, "saves": 4}
     names = "Euler Heun Midpoint Ralston EulerHeun SEA ShARK SRA1 GeneralShARK SlowRK SPaRK"

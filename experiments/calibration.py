@@ -64,10 +64,8 @@ def table(measure, seeds, columns):
     print("|" + "---|" * (3 + len(columns)))
     for mode in MODES:
         for paths, size in SIZES:
-            print(
-                f"| {mode} | {paths:,} | {size:,} | {' | '.join(measure(seeds, paths, size, mode))} |",
-                flush=True,
-            )
+            cells = " | ".join(measure(seeds, paths, size, mode))
+            print(f"| {mode} | {paths:,} | {size:,} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

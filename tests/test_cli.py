@@ -63,7 +63,8 @@ def test_help_does_not_import_jax():
 
 def test_simulate_then_check():
     vpsde(
-        "simulate -o run.npz --schedule ddpm --seed 4 --x0 1,2 --solver exact --steps 9 --plot p.svg"
+        "simulate -o run.npz --schedule ddpm --seed 4 --x0 1,2 --solver exact --steps 9 "
+        "--plot p.svg"
     )
     table = vp.Discrete(np.linspace(1e-4, 0.02, 1000))
     with np.load("run.npz") as file:

@@ -34,7 +34,8 @@ if len(sys.argv) == 1:
     sharded = vp.simulate(vp.Linear(), [1, -2], [0.1, 1], paths=99, devices=jax.devices(), **run)
     assert [len(shard.data) for shard in sharded.addressable_shards] == [33] * 3
     np.testing.assert_allclose(sharded, whole, atol=1e-6)
-print("RESULT", json.dumps([jax.device_count(), found.count, found.mean.tolist(), found.variance.tolist()]))
+moments = [found.mean.tolist(), found.variance.tolist()]
+print("RESULT", json.dumps([jax.device_count(), found.count, *moments]))
 """
 
 

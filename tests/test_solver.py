@@ -16,7 +16,8 @@ import vpsde_jax as vp
 from vpsde_jax.solver import kernel
 
 LINEAR = vp.Linear()
-NAMES = "Euler Heun EulerHeun Midpoint Ralston ItoMilstein SEA ShARK SRA1 GeneralShARK SlowRK SPaRK Tsit5"
+NAMES = "Euler Heun EulerHeun Midpoint Ralston ItoMilstein SEA ShARK SRA1 GeneralShARK"
+NAMES += " SlowRK SPaRK Tsit5"
 SOLVERS = [getattr(diffrax, name)() for name in NAMES.split()] + [
     vp.Exact(),
     diffrax.ImplicitEuler(root_finder=diffrax.VeryChord(1e-6, 1e-6)),

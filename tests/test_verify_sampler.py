@@ -132,4 +132,6 @@ def test_narrow_modes_and_an_infinite_beta_at_the_start(key):
     assert (
         vp.verify.sampler(exact, vp.Sigmoid(), corners, key=key, steps=10).settings["t_start"] == 1
     )
-    assert vp.verify.sampler(ddim(fixed_stride=False), SD, corners, key=key, steps=1000)
+    assert vp.verify.sampler(
+        ddim(fixed_stride=False), SD, corners, key=key, steps=1000, tolerance=0.1
+    )

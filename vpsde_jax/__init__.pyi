@@ -8,7 +8,7 @@ from .closed_form import autocovariance as autocovariance
 from .closed_form import bridge as bridge
 from .closed_form import marginal as marginal
 from .closed_form import transition as transition
-from .mixture import Mixture as Mixture
+from .mixture.distribution import Mixture as Mixture
 from .moments import Moments as Moments
 from .moments import estimate_moments as estimate_moments
 from .schedules.base import Schedule as Schedule

@@ -1,7 +1,7 @@
 """`jit` for a library that runs the same NumPy arrays in both precisions.
 
-JAX 0.10 to 0.12 remember, by its identity, the type to which a NumPy array was last converted. After
-a float32 trace has captured one, using it under `enable_x64` crashes. A new view of it is safe.
+JAX 0.10 to 0.12 remember, by its identity, the type to which a NumPy array was converted. After a
+float32 trace has captured one, using it under `enable_x64` crashes. A new view of it is safe.
 """
 
 import functools

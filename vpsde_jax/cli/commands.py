@@ -28,7 +28,7 @@ def verify(
     from .simulation import Simulation, run_verify
 
     simulation = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed)
-    with enable_x64(float64 or config.jax_enable_x64):
+    with enable_x64(float64 or config.values["jax_enable_x64"]):
         run_verify(simulation, tolerance, false_alarm, plot, as_json)
 
 
@@ -54,7 +54,7 @@ def simulate(
     from .simulation import Simulation, run_simulate
 
     simulation = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed)
-    with enable_x64(float64 or config.jax_enable_x64):
+    with enable_x64(float64 or config.values["jax_enable_x64"]):
         run_simulate(simulation, output, force, plot, as_json)
 
 

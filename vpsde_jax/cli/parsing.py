@@ -61,7 +61,7 @@ def parse_schedule(text: str | None) -> Schedule:
     path = Path(text).expanduser()
     if not text or not path.exists():
         raise ValueError(
-            f"{text!r} is neither a file nor a schedule's name. The names are {', '.join(_SCHEDULES)}."
+            f"{text!r} is neither a file nor one of the schedules {', '.join(_SCHEDULES)}."
         )
     if path.is_dir() or path.suffix.lower() == ".json":
         return from_diffusers(path)
@@ -69,7 +69,7 @@ def parse_schedule(text: str | None) -> Schedule:
     betas = betas.ravel() if betas.size == max(betas.shape, default=1) else betas
     if betas.ndim == 1 and betas.size > 2 and betas[0] > 0.9 and (np.diff(betas) <= 0).all():
         raise ValueError(
-            f"{path} falls from {betas[0]:g}, so it looks like alphas or alphas_cumprod. Give betas."
+            f"{path} falls from {betas[0]:g}, like alphas or alphas_cumprod. Give betas."
         )
     try:
         return Discrete(betas)

@@ -110,5 +110,5 @@ def run_simulate(
         "dtype": samples.dtype.name,
         "ts": run.ts,
     }
-    text = f"Wrote {samples.dtype} samples of shape {samples.shape}, as (paths, times, ...), to {path}."
+    text = f"Wrote {samples.dtype} samples, (paths, times, ...) = {samples.shape}, to {path}."
     output.show(text, json_ready(summary | settings), as_json)

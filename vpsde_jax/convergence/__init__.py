@@ -1,7 +1,8 @@
 """How fast a solver's errors fall with the number of steps."""
 
 from .bias import steps_needed
-from .errors import exact, sampled
+from .isometry import exact
+from .monte_carlo import sampled
 from .study import Study
 from .timing import seconds
 

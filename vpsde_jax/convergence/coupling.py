@@ -41,6 +41,13 @@ def coupled_tables(schedule: Schedule, solver: Solver, t: float, steps: int) -> 
     return scheme, scheme if isinstance(solver, Exact) else table(_true_steps(schedule, grid))
 
 
+def unrolled(table: Table) -> tuple[float, Float[np.ndarray, "3 rows"]]:
+    """The final state's factors on x₀ and on every normal."""
+    # Where the platform has it, extended precision keeps a million factors at rounding.
+    survival = np.cumprod(1 + table[0, ::-1].astype(np.longdouble))[::-1].astype(np.float64)
+    return survival[0], table[1:] * np.append(survival[1:], 1)
+
+
 def _true_steps(
     schedule: Schedule, grid: Float[np.ndarray, " nodes"]
 ) -> Float[np.ndarray, "4 steps"]:

@@ -22,7 +22,7 @@ def seconds(
     paths: int = 131_072,
     t: float | None = None,
 ) -> Float[np.ndarray, " counts"]:
-    """The warm wall time of `simulate` at each step count: the best of three calls after the first."""
+    """The warm wall time of `simulate` at each step count: the best of four calls."""
     ts, key = [usable_end(schedule) if t is None else t], jax.random.key(0)
 
     def run(count: int) -> None:

@@ -36,6 +36,6 @@ def _high_word(multiplier: np.uint32, x: UInt32[Array, "..."]) -> UInt32[Array, 
     if jax.__version_info__ >= (0, 12) or jax.device_count() == 1:
         return lax.mulhi(multiplier, x)
     # Before JAX 0.12, mulhi fails to compile in a program that is sharded.
-    (x_high, x_low), (high, low) = ((word >> 16, word & 0xFFFF) for word in (x, multiplier))
+    x_high, x_low, high, low = x >> 16, x & 0xFFFF, multiplier >> 16, multiplier & 0xFFFF
     middle = x_high * low + (x_low * low >> 16)
     return x_high * high + (middle >> 16) + (x_low * high + (middle & 0xFFFF) >> 16)

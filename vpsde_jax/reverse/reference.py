@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from ..compiling import compiled
 from ..inputs import Numbers, as_state
-from ..mixture import Mixture, predictions
+from ..mixture.distribution import Mixture
+from ..mixture.posterior import predictions
 from ..schedules.base import Schedule
 
 

@@ -61,8 +61,8 @@ def simulate(
     shards = 1 if devices is None else len(devices)
     if not shards or paths % shards:
         raise ValueError(
-            f"{paths:,} paths do not divide evenly over {shards} devices, and JAX arrays have equal "
-            "shards. Round paths to a multiple; estimate_moments takes any number."
+            f"{paths:,} paths do not divide evenly over {shards} devices, as the shards of an "
+            "array must. Round paths to a multiple; estimate_moments takes any number."
         )
     key = as_key(key)
     table, means, _ = prepare(schedule, x0, ts, steps, solver)

@@ -48,7 +48,7 @@ def _repeats(evidence: Evidence, times: np.ndarray) -> Finding:
     chance = per_value[times].prod(axis=1).min() + 2.0**-32
     repeats = np.count_nonzero(np.diff(np.sort(evidence.hashes)) == 0)
     score = count_score(repeats, count, 0, min(chance * count / 2, 1))
-    message = f"{repeats:,} of {count:,} paths repeat another, from a reused key or seed, or from coarse rounding"
+    message = f"{repeats:,} of {count:,} paths repeat another, from a reused seed or rounding"
     return Finding("repeats", float(score), 1, message)
 
 
@@ -114,8 +114,8 @@ def _shared_noise(evidence: Evidence, allowed: Allowance) -> Finding:
         "coordinates",
         (law.std > 0) * std_score(sums.variance, sums.count - 1, allowed.std[:, 0]),
         lambda t: (
-            f"the coordinates are not independent {law.place(t)}: their sum has {sums.variance[t]:.3g} "
-            "times the variance that independent ones would give"
+            f"the coordinates are not independent {law.place(t)}: their sum has "
+            f"{sums.variance[t]:.3g} times the variance that independent ones would give"
         ),
     )
 
@@ -141,7 +141,7 @@ def _between_times(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
         std_score(variance, freedom, slack),
         lambda j: (
             f"the noise gained since the last save has {variance[j]:.3g} times its due variance "
-            f"{law.place(times[j])}. One path must be one Brownian motion, not one ε for all "
+            f"{law.place(int(times[j]))}. One path must be one Brownian motion, not one ε for all "
             "times or a new draw at each"
         ),
     )

@@ -173,7 +173,7 @@ def _chunks(
 
 
 def _spacing_in(samples: np.ndarray | SampleFile, law: Law) -> float:
-    """The samples' relative spacing, allowing that they were rounded to half precision and widened."""
+    """The samples' relative spacing, allowing that they were once in half precision."""
     head = next(_chunks(samples, law, None))[:1024]
     magnitude = np.abs(law.mean).max(axis=1)
     for narrow in (jnp.bfloat16, np.float16):

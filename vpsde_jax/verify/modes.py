@@ -6,13 +6,14 @@ the modes then have the right weights and each holds an exact Gaussian, even whe
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from ..mixture import Mixture
+from ..mixture.distribution import Mixture
 from .evidence import Evidence
 from .law import Law, spacing_of
 from .report import Report
@@ -28,68 +29,67 @@ def judge_modes(
     standard: Standard,
     settings: dict[str, Any],
 ) -> Report:
-    """Each weight must be within tolerance of its own size, and each mode pass as `verify.samples`."""
+    """Each weight must be within tolerance of its own size, and each mode pass the usual tests."""
     paths, size = samples.shape
-    weights = np.asarray(target.weights)
-    roots = np.linalg.cholesky(target.covariances)
-    whitened = (samples - np.asarray(target.means)[:, None]) @ np.linalg.inv(roots).swapaxes(1, 2)
+    weights, tolerance = np.asarray(target.weights), standard.tolerance
     standard = dataclasses.replace(standard, false_alarm=standard.false_alarm / (len(weights) + 1))
     law = Law(np.array([time]), (size,), np.zeros((1, size)), np.ones(1), np.ones(1))
-    rows, reports = [], {}
+    shares, rows, reports = np.zeros(len(weights)), [], {}
     with np.errstate(all="ignore"):
-        log_priors = np.log(weights / np.diagonal(roots, axis1=1, axis2=2).prod(axis=1))
-        log_joint = log_priors[:, None] - np.sum(whitened**2, axis=2) / 2
-        modes = np.argmax(log_joint + np.asarray(jax.random.gumbel(key, log_joint.shape)), axis=0)
-        counts = np.bincount(modes, minlength=len(weights))
-        for mode in np.flatnonzero(counts):
-            z = whitened[mode, modes == mode]
-            # The samples were rounded at their own magnitude, which whitening hides.
-            grain = spacing_of(np.float32) * (
-                1 + np.abs(np.linalg.solve(roots[mode], target.means[mode])).max()
+        for mode, z, spacing in _whitened_by_mode(samples, target, key):
+            shares[mode] = len(z) / paths
+            reports[mode] = judge(
+                Evidence(law, len(z), spacing, [z[:, None]]), law, standard, settings
             )
-            evidence = Evidence(law, len(z), grain, [z[:, None]])
-            reports[mode] = judge(evidence, law, standard, settings)
-            errors = (np.stack([z.mean(axis=0), z.std(axis=0) - 1])).round(4)
-            mean_error, std_error = (max(error, key=abs) for error in errors)
             rows.append(
                 {
                     "mode": mode,
                     "weight": weights[mode],
-                    "observed": counts[mode] / paths,
-                    "mean_error": mean_error,
-                    "std_error": std_error,
+                    "observed": shares[mode],
+                    "mean_error": max(z.mean(axis=0), key=abs).round(4),
+                    "std_error": max(z.std(axis=0) - 1, key=abs).round(4),
                     "verdict": reports[mode].verdict,
                 }
             )
 
-    low, high = (
-        weights * (1 - standard.tolerance),
-        np.minimum(weights * (1 + standard.tolerance), 1),
+    scores = count_score(
+        shares * paths, paths, weights * (1 - tolerance), weights * (1 + tolerance)
     )
-    scores = count_score(counts, paths, low, high)
     critical = critical_score(standard.false_alarm, len(weights))
     if scores.max() > critical:
-        mode = scores.argmax()
-        message = f"Mode {mode} holds {counts[mode] / paths:.3g} of the samples, and its weight is {weights[mode]:.3g}."
+        mode = int(scores.argmax())
+        message = f"Mode {mode} holds {shares[mode]:.3g} of the samples, not {weights[mode]:.3g}."
         return Report("fail", message, rows, settings, cause="weights")
     for mode, report in reports.items():
         if report.verdict == "fail":
-            return Report(
-                "fail", f"In mode {mode}: {report.message}", rows, settings, cause=report.cause
-            )
+            message = f"In mode {mode}: {report.message}"
+            return Report("fail", message, rows, settings, cause=report.cause)
 
-    present = weights > 0
-    settled = (
-        np.abs(counts / paths - weights) + critical * np.sqrt(weights * (1 - weights) / paths)
-        <= standard.tolerance * weights
-    )
-    if settled.all() and all(report.passed for report in reports.values()):
-        message = f"The weight, mean and std of every mode are within {standard.tolerance:g} of the exact ones, over {paths:,} paths."
+    reach = np.abs(shares - weights) + critical * np.sqrt(weights * (1 - weights) / paths)
+    if (reach <= tolerance * weights).all() and all(r.passed for r in reports.values()):
+        message = f"Every mode's weight, mean and std are within a tolerance of {tolerance:g}."
         return Report("pass", message, rows, settings)
-    needed = max(
-        2 * paths,
-        math.ceil(((critical + 3.3) / standard.tolerance) ** 2 / weights[present].min()),
-        *(math.ceil((r.paths_needed or 0) / weights[m]) for m, r in reports.items()),
+    for_weights = (2 * critical / tolerance) ** 2 / weights[weights > 0].min()
+    for_modes = ((report.paths_needed or 0) / weights[mode] for mode, report in reports.items())
+    needed = math.ceil(max(2 * paths, for_weights, *for_modes))
+    message = (
+        f"Nothing failed, but {paths:,} paths are too few to vouch for every mode. "
+        f"Use about {needed:,}."
     )
-    message = f"Nothing failed, but {paths:,} paths are too few to vouch for every mode. Use about {needed:,}."
     return Report("inconclusive", message, rows, settings, paths_needed=needed)
+
+
+def _whitened_by_mode(
+    samples: Float[np.ndarray, "paths d"], target: Mixture, key: PRNGKeyArray
+) -> Iterator[tuple[int, Float[np.ndarray, "n d"], float]]:
+    """Each mode that has samples, those samples standardised, and their rounding."""
+    roots = np.linalg.cholesky(target.covariances)
+    whitening, means = np.linalg.inv(roots).swapaxes(1, 2), np.asarray(target.means)[:, None]
+    whitened = (samples - means) @ whitening
+    log_priors = np.log(np.asarray(target.weights) / np.diagonal(roots, 0, 1, 2).prod(axis=1))
+    log_joint = log_priors[:, None] - np.sum(whitened**2, axis=2) / 2
+    modes = np.argmax(log_joint + np.asarray(jax.random.gumbel(key, log_joint.shape)), axis=0)
+    # The samples were rounded at their own magnitude, which whitening hides.
+    spacings = spacing_of(np.float32) * (1 + np.abs(means @ whitening).max(axis=(1, 2)))
+    for mode in np.unique(modes).tolist():
+        yield mode, whitened[mode, modes == mode], spacings[mode]

@@ -18,7 +18,7 @@ _INCONCLUSIVE = 1e-4  # How often the suggested number of paths may still be too
 def detectable_errors(
     count: int, pooled: int, critical: float, mean_allowed: float, std_allowed: float
 ) -> dict[str, float]:
-    """The errors in mean and std that fail 99% of the time, when `pooled` coordinates share them."""
+    """The errors in mean and std that fail 99% of the time, if `pooled` coordinates share them."""
     freedom = pooled * (count - 1)
     wider = variance_ratio(critical, freedom) / variance_ratio(-_Z_99, freedom)
     narrower = variance_ratio(-critical, freedom) / variance_ratio(_Z_99, freedom)

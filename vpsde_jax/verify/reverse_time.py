@@ -17,7 +17,7 @@ from ..inputs import (
     require_memory,
     require_real,
 )
-from ..mixture import Mixture
+from ..mixture.distribution import Mixture
 from ..reverse.reference import exact_flow
 from ..schedules.base import Schedule, as_schedule
 from ..schedules.discrete import Discrete
@@ -113,7 +113,8 @@ def sampler(
         if not np.isfinite(ends).all()
     ]:
         count, ends = broken[0]
-        message = f"With {count} steps, the result is NaN or infinite at {list(first_index(~np.isfinite(ends)))}."
+        index = list(first_index(~np.isfinite(ends)))
+        message = f"With {count} steps, the result is NaN or infinite at {index}."
         report = Report("fail", message, [], settings, cause="non-finite")
     elif stochastic:
         report = judge_modes(results[0], target, t_end, mode_key, standard, settings)

@@ -17,7 +17,7 @@ _MOST_SMALL_NUMBERS = 2**26
 
 
 class SampleFile:
-    """An .npz file holds them as `samples` or as its only large array, perhaps with `ts` and `x0`."""
+    """An .npz file holds them as `samples` or as its only array besides `ts` and `x0`."""
 
     def __init__(self, path: Path):
         self.path = path

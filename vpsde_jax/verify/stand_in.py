@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ..inputs import as_real, is_traced
-from ..mixture import Mixture
+from ..mixture.distribution import Mixture
 from ..schedules.base import Schedule
 from ..schedules.discrete import Discrete
 

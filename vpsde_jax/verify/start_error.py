@@ -4,7 +4,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ..mixture import Mixture, posterior_moments
+from ..mixture.distribution import Mixture
+from ..mixture.posterior import posterior_moments
 from ..reverse.reference import exact_flow
 from ..schedules.base import Schedule
 

@@ -1,6 +1,7 @@
 """From evidence to a verdict. Every check of samples ends here."""
 
 import dataclasses
+import math
 from typing import Any
 
 from ..moments import Moments
@@ -91,7 +92,7 @@ def _pass_if_enough(report: Report, evidence: Evidence, standard: Standard) -> R
     moments = Moments(count, evidence.moments.mean[noisy], evidence.moments.squares[noisy])
     critical = critical_score(standard.false_alarm * _MOMENT_SHARE, law.mean.size)
     if report.detectable is None:
-        reach = np.inf
+        reach = math.inf
     elif _pools(law):
         reach = power.largest_rms_error(moments)
     elif standard.sharp:
@@ -123,7 +124,8 @@ def _pass_message(count: int, standard: Standard, pooled: bool) -> str:
     if standard.sharp:
         return f"{count:,} paths follow the scheme's exact law."
     where = "in root mean square over the coordinates" if pooled else "in every coordinate"
-    return f"The mean and std of {count:,} paths are within {standard.tolerance:g}σ of the closed form, {where}."
+    within = f"within {standard.tolerance:g}σ of the closed form"
+    return f"The mean and std of {count:,} paths are {within}, {where}."
 
 
 def _power_note(detectable: dict[str, float], pooled: bool) -> str:
