@@ -245,19 +245,12 @@ def schedules(scale):
         "FromLogSNR": vp.FromLogSNR(lambda t: 10 - 20 * t),
         "Discrete, 4,000 entries": vp.ddpm.discretize(SCHEDULE, 4000),
     }
-    seconds = {
-        name: warm(
-            partial(
-                vp.simulate,
-                schedule,
-                1.0,
-                0.99 * save_times(4),
-                key=KEY,
-                paths=scaled(100_000, scale),
-            )
-        )
-        for name, schedule in named.items()
-    }
+    run = partial(
+        vp.simulate, x0=1.0, ts=0.99 * save_times(4), key=KEY, paths=scaled(100_000, scale)
+    )
+    # Taking turns spreads the machine's own drift over all of them.
+    rounds = [[warm(run, schedule) for schedule in named.values()] for _ in range(scaled(5, scale))]
+    seconds = dict(zip(named, np.min(rounds, axis=0).tolist(), strict=True))
     for name, value in seconds.items():
         row(name, 1e3 * value, value / seconds["Linear"])
 

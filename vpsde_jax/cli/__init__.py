@@ -1,5 +1,7 @@
 """The `vpsde` command. It parses, prints and draws; the mathematics is elsewhere."""
 
+import gc
+
 import typer
 
 from . import commands
@@ -23,4 +25,9 @@ for _command in (
 
 
 def main() -> None:
-    app(prog_name="vpsde")
+    # Importing JAX makes many objects that never die, and scanning them slows a short run.
+    gc.set_threshold(100_000)
+    try:
+        app(prog_name="vpsde")
+    finally:
+        gc.freeze()

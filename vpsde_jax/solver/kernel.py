@@ -50,7 +50,15 @@ def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times
     coefficients = jnp.concatenate([table.growth[None], table.noise])
     coefficients = jnp.pad(coefficients, ((0, 0), (0, width)))
 
+    # A few lanes cannot fill a vector. If most steps are saved anyway, vectorise over the steps.
+    ahead = []
+    if width == 1 and source.coordinates.size < 8:
+        numbers = jnp.arange(len(table.growth), dtype=jnp.int32)
+        ahead = [source.draw(stream, numbers, dtype) for stream in range(len(table.noise))]
+
     def draws(stream: int, turn: Int[Array, ""]) -> list[Float[Array, "*lanes"]]:
+        if ahead:
+            return [ahead[stream][turn]]
         if width == 1:
             return [source.draw(stream, turn, dtype)]
         blocks = (turn * (width // BLOCK) + offset for offset in range(width // BLOCK))
@@ -64,7 +72,9 @@ def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times
             rows = turn * width + jnp.arange(width, dtype=turn.dtype)
             window = lax.dynamic_slice_in_dim(coefficients, turn * width, width, axis=1)
             growth, *noise = jnp.where((rows >= first) & (rows <= last), window, 0)
-            normals = [draws(stream, turn) for stream in range(len(noise))]
+            normals = _drawn_once(
+                [draws(stream, turn) for stream in range(len(noise))], window, turn
+            )
             for row in range(width):
                 change = growth[row] * x
                 for scales, stream in zip(noise, normals, strict=True):
@@ -79,6 +89,23 @@ def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times
     return lax.scan(run_to_save, jnp.zeros(source.coordinates.shape, dtype), (firsts, table.saves))[
         1
     ]
+
+
+@jax.custom_batching.custom_vmap
+def _drawn_once(normals: Any, coefficients: Array, turn: Array) -> Any:
+    """The normals. Under a vmap over tables alone, XLA would draw them again for each table."""
+    return normals
+
+
+@_drawn_once.def_vmap
+def _share_draws(
+    size: int, mapped: list[Any], normals: Any, _: Array, turn: Array
+) -> tuple[Any, Any]:
+    if size < 2 * BLOCK or any(jax.tree.leaves(mapped[0])):
+        return normals, mapped[0]
+    # JAX 0.10 fuses across an optimization_barrier, but not across a branch that is always taken.
+    zeros = functools.partial(jax.tree.map, jnp.zeros_like)
+    return lax.cond(jnp.all(turn >= 0), lambda same: same, zeros, normals), mapped[0]
 
 
 @functools.partial(run_table.defjvp, symbolic_zeros=True)
