@@ -49,11 +49,12 @@ def warm(function, *args):
     return timed(function, *args)[1]
 
 
-def fastest_jax(function, *args, keys=("philox2x32",)):
+def fastest_jax(function, *args):
     """The best time of `function(key, *args)`, over key types and vector widths."""
     return min(
         warm(jax.jit(function, compiler_options=options), PEER_KEYS[name], *args)
-        for name in (keys if ON_CPU else PEER_KEYS)
+        for name in PEER_KEYS
+        if name != "rbg" or not ON_CPU
         for options in ((None, WIDE) if ON_CPU else (None,))
     )
 
@@ -95,20 +96,23 @@ def one_by_one(key, x0, *, paths, steps, saves):
 def headline(scale):
     """Nanoseconds per coordinate-step: float32, 1000 Euler steps, 4 saves, 100,000 coordinates."""
     philox, default = PEER_KEYS["philox2x32"], KEY
+    wide = partial(jax.jit, compiler_options=WIDE)
     # Each way: its function, its key, how to compile it, and the share of the paths that it runs.
     plain, slow = (None, lambda f: f), 0.1 if ON_CPU else 1
     ways = {
         "`simulate`": (ours, default, lambda f: f, 1),
         "`simulate` under `jax.jit`": (ours, default, jax.jit, 1),
         "vmapped `solve_path`": (one_by_one, default, jax.jit, 1),
+        "vmapped `solve_path`, 512-bit": (one_by_one, default, wide, 1),
         "scan, `philox2x32` key": (peers.plain_scan, philox, jax.jit, 1),
-        "the same, 512-bit vectors": (
+        "scan, `philox2x32` key, 512-bit": (
             peers.plain_scan,
             philox,
-            partial(jax.jit, compiler_options=WIDE),
+            wide,
             1,
         ),
         "scan, default key": (peers.plain_scan, default, jax.jit, 1),
+        "scan, default key, 512-bit": (peers.plain_scan, default, wide, 1),
         "scan, `rbg` key": (peers.plain_scan, PEER_KEYS["rbg"], jax.jit, 1),
         "diffrax, one state, `UnsafeBrownianPath`": (peers.diffrax_one_state, philox, jax.jit, 1),
         "diffrax, vmap, `UnsafeBrownianPath`": (peers.diffrax_unsafe, default, jax.jit, slow),
