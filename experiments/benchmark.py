@@ -120,6 +120,8 @@ def headline(scale):
     }
     if ON_CPU:
         ways["NumPy, SFC64"] = (peers.numpy_loop, *plain, 1)
+    else:
+        ways = {name: way for name, way in ways.items() if way[2] is not wide}
     for name, package, function, share in (
         ("torch loop", "torch", peers.torch_loop, 1),
         ("torchsde", "torchsde", peers.torchsde_solve, slow),
@@ -173,6 +175,7 @@ def sizes(scale):
         with jax.enable_x64(dtype == "float64"):
             x0, ts = np.ones((), dtype), save_times(size["saves"])
             run = partial(vp.simulate, SCHEDULE, paths=size["paths"], steps=size["steps"])
+            jax.clear_caches()
             cold, eager = timed(partial(run, key=KEY), x0, ts)
             jitted = warm(partial(jax.jit(run), key=KEY), x0, jnp.asarray(ts))
             peer = fastest_jax(partial(peers.plain_scan, **size), x0, 20.0)
@@ -265,6 +268,7 @@ def functions(scale):
     header("Call", "Cold", "Warm", "Peer", "Peer's time", "Ratio")
 
     def compare(name, function, peer_name="", peer=None):
+        jax.clear_caches()
         cold, mine = timed(function)
         row(
             name,

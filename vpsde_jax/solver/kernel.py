@@ -46,7 +46,7 @@ def run_table(
 
 def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times *lanes"]:
     dtype = table.growth.dtype
-    width = rows_per_turn(len(table.growth), len(table.saves))
+    width = rows_per_turn(len(table.growth), len(table.saves), source.coordinates.size)
     coefficients = jnp.concatenate([table.growth[None], table.noise])
     coefficients = jnp.pad(coefficients, ((0, 0), (0, width)))
 

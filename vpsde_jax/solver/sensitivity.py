@@ -61,7 +61,7 @@ def _weighted_noise(
 ) -> Float[Array, "times lanes"]:
     """Σ weightₖ·zₖ over the rows of each segment between saves."""
     rows, times = weights.shape[1], len(saves)
-    width = rows_per_turn(rows, times)
+    width = rows_per_turn(rows, times, source.coordinates.size)
     # Reverse mode needs a fixed number of turns: one per group of rows, and one more per save.
     turns = jnp.arange(-(-rows // width) + times - 1, dtype=saves.dtype)
     last_turns = saves // width + jnp.arange(times, dtype=saves.dtype)

@@ -1,6 +1,7 @@
 """How the kernel divides its work. No choice here changes a path by more than rounding."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,15 +33,16 @@ def kernel_jit(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any
     return decorate
 
 
-def rows_per_turn(rows: int, saves: int) -> int:
+def rows_per_turn(rows: int, saves: int, lanes: int) -> int:
     """How many steps one turn of the loop fuses. Each save wastes part of a turn."""
     steps_per_save = (rows - saves) / saves
     if steps_per_save < 2:
         return 1
     if _on_cpu():
         return BLOCK
-    # An accelerator pays for every launch, and for every trip of the state through memory.
-    return next(width for width in (32, 16, 8, BLOCK) if width <= max(steps_per_save, BLOCK))
+    # Measured on an H200: launches bound a small state, and arithmetic a large one.
+    most = min(64 if lanes < 2**21 else 16, max(steps_per_save, BLOCK))
+    return 2 ** int(math.log2(most))
 
 
 def tile_paths(paths: int, times: int, size: int) -> int:
