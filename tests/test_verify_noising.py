@@ -37,7 +37,7 @@ MISTAKES = [
     ("ᾱ for √ᾱ", from_table(formula=lambda a: (a, np.sqrt(1 - a)))),
     ("off by one.*k \\+ 1", lambda x, z, t: RIGHT(x, z, np.minimum(t + 1, 999))),
     ("off by one.*k - 1", lambda x, z, t: RIGHT(x, z, t - 1)),
-    ("off by one.*k - 1", from_table(np.append(1, ALPHA_BAR))),
+    ("off by one.*k - 1", from_table(np.insert(ALPHA_BAR, 0, 1))),
     ("^time reversed", from_table(ALPHA_BAR[::-1])),
     ("^α_k for ᾱ_k", from_table(1 - SD_BETAS.astype(np.float32))),
     ("^linear for scaled-linear", from_table(np.cumprod(1 - np.linspace(0.00085, 0.012, 1000)))),
