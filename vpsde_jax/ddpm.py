@@ -22,9 +22,6 @@ class Difference:
     index: int
     time: float
 
-    def __float__(self) -> float:
-        return self.value
-
     def __str__(self) -> str:
         return f"{self.value:.3g} at index {self.index} (t = {self.time:g})"
 

@@ -85,10 +85,8 @@ def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times
         x = lax.fori_loop(first // width, last // width + 1, run_turn, x)
         return x, x
 
-    firsts = jnp.concatenate([jnp.zeros_like(table.saves[:1]), table.saves[:-1] + 1])
-    return lax.scan(run_to_save, jnp.zeros(source.coordinates.shape, dtype), (firsts, table.saves))[
-        1
-    ]
+    start = jnp.zeros(source.coordinates.shape, dtype)
+    return lax.scan(run_to_save, start, (table.firsts, table.saves))[1]
 
 
 @jax.custom_batching.custom_vmap

@@ -27,7 +27,7 @@ def path_tangents(
     """How `paths`, which start from zero, move when the table does."""
     count, times, size = paths.shape
     (carries, _), (carries_dot, weights_dot) = jax.jvp(
-        functools.partial(_carries_and_weights, table.saves),
+        functools.partial(_carries_and_weights, table.firsts, table.saves),
         (table.growth, table.noise),
         (growth_dot, noise_dot),
     )
@@ -46,13 +46,15 @@ def path_tangents(
 
 
 def _carries_and_weights(
-    saves: Int[Array, " times"], growth: Float[Array, " rows"], noise: Float[Array, "streams rows"]
+    firsts: Int[Array, " times"],
+    saves: Int[Array, " times"],
+    growth: Float[Array, " rows"],
+    noise: Float[Array, "streams rows"],
 ) -> tuple[Float[Array, " times"], Float[Array, "streams rows"]]:
     # What survives of each row's noise at the next save: a product that restarts at every save.
     is_save = jnp.zeros_like(growth).at[saves].set(1)
     later_growth = jnp.where(is_save == 1, -1, jnp.roll(growth, -1))
     survival = solve_recurrence(later_growth[::-1], is_save[::-1])[::-1]
-    firsts = jnp.concatenate([jnp.zeros_like(saves[:1]), saves[:-1] + 1])
     return ((1 + growth) * survival)[firsts], noise * survival
 
 

@@ -29,6 +29,11 @@ class StepTable(NamedTuple):
     noise: Float[Array, "streams rows"]
     saves: Int[Array, " saves"]  # The rows after which the state is saved.
 
+    @property
+    def firsts(self) -> Int[Array, " saves"]:
+        """The first row of the segment that ends at each save."""
+        return jnp.concatenate([jnp.zeros_like(self.saves[:1]), self.saves[:-1] + 1])
+
 
 def make_table(schedule: Schedule, solver: Solver, grid: Grid) -> StepTable:
     """The table of `solver` on `grid`."""

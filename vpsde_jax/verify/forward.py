@@ -15,7 +15,6 @@ from ..inputs import (
     MAX_PATHS,
     Numbers,
     as_count,
-    as_fraction,
     as_key,
     as_state,
     is_traced,
@@ -59,7 +58,9 @@ def moments(
     """
     _require_concrete(schedule, x0, ts, key)
     key, paths = as_key(key), as_count(paths, "paths", MAX_PATHS)
-    standard = _standard(tolerance, false_alarm, trajectories=True, sharp=True, same_rounding=True)
+    standard = Standard(
+        float(tolerance), float(false_alarm), trajectories=True, sharp=True, same_rounding=True
+    )
     x0 = as_state(DEFAULT_X0 if x0 is None else x0)
     times = _times(schedule, default_times(schedule) if ts is None else ts)
     law = Law.of_scheme(prepare(schedule, x0, times, steps, solver), times)
@@ -122,7 +123,9 @@ def samples(
     _require_concrete(samples, schedule, x0, ts)
     if solver is not None and steps is None:
         raise ValueError("A scheme's law depends on its number of steps. Pass steps with solver.")
-    standard = _standard(tolerance, false_alarm, trajectories=trajectories, sharp=steps is not None)
+    standard = Standard(
+        float(tolerance), float(false_alarm), trajectories=trajectories, sharp=steps is not None
+    )
     x0, times = as_state(x0, dtype=np.float64), _times(schedule, ts)
     if not isinstance(samples, SampleFile):
         samples = np.asarray(samples)
@@ -214,12 +217,6 @@ def _failed_on_bias(
         message=message,
         steps_needed=needed,
         paths_needed=None,
-    )
-
-
-def _standard(tolerance: float, false_alarm: float, **kind: bool) -> Standard:
-    return Standard(
-        as_fraction(tolerance, "tolerance"), as_fraction(false_alarm, "false_alarm"), **kind
     )
 
 

@@ -11,7 +11,6 @@ from jaxtyping import Float, PRNGKeyArray
 from ..inputs import (
     MAX_STEPS,
     as_count,
-    as_fraction,
     as_key,
     first_index,
     require_memory,
@@ -60,9 +59,7 @@ def sampler(
     t_start = float(as_schedule(schedule).t_max) if t_start is None else t_start
     if not t_start > t_end:
         raise ValueError(f"t_start = {t_start:g} must be above t_end = {t_end:g}.")
-    standard = Standard(
-        as_fraction(tolerance, "tolerance"), as_fraction(false_alarm, "false_alarm")
-    )
+    standard = Standard(float(tolerance), float(false_alarm))
     key, paths = as_key(key), as_count(paths, "paths", 10**9)
     require_memory((paths, 8, *data.means.shape), np.float64, "Use fewer paths.")
     start_key, mode_key = jax.random.split(key)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
+from ..inputs import as_fraction
 from ..moments import Moments
 from . import power
 from .dependence_tests import dependence_findings
@@ -30,6 +31,10 @@ class Standard:
     sharp: bool = False
     # Whether the law's mean is the very float that they were built on.
     same_rounding: bool = False
+
+    def __post_init__(self) -> None:
+        as_fraction(self.tolerance, "tolerance")
+        as_fraction(self.false_alarm, "false_alarm")
 
 
 def judge(evidence: Evidence, exact: Law, standard: Standard, settings: dict[str, Any]) -> Report:
