@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import diffrax
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +14,7 @@ from ..inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced
 from ..numerics import moved_to, nan_unless
 from ..schedules.base import Schedule, as_schedule
 from ..schedules.default_times import infinite_beta_error
+from ..snapshot import Snapshot
 from ..solver.brownian import GridBrownianPath
 from ..solver.grid import Grid
 from ..solver.integrate import integrate_on_grid
@@ -70,9 +70,7 @@ def sample(
             f"The reverse SDE runs from noise to data, so t_start = {ends[0]:g} must be above "
             f"t_end = {ends[1]:g}. To add noise, use simulate or transition."
         )
-    return _solve(
-        schedule, score, x, ends, as_key(key), as_count(steps, "steps", MAX_STEPS), solver
-    )
+    return _run(schedule, score, x, ends, as_key(key), steps, solver)
 
 
 def flow(
@@ -93,7 +91,7 @@ def flow(
         raise ValueError(
             f"The flow has no noise, and {name_of(solver)} is for SDEs. Use Heun or Tsit5."
         )
-    return _solve(schedule, score, x, ends, None, as_count(steps, "steps", MAX_STEPS), solver)
+    return _run(schedule, score, x, ends, None, steps, solver)
 
 
 def _checked(
@@ -119,6 +117,29 @@ def _checked(
     return x, ends
 
 
+def _run(
+    schedule: Schedule,
+    score: Score,
+    x: Array,
+    ends: Float[Any, "2"],
+    key: PRNGKeyArray | None,
+    steps: int,
+    solver: Solver,
+) -> Array:
+    def checked_score(state: Array, t: Array) -> Array:
+        result = score(state, t)
+        if (shape := getattr(result, "shape", None)) != state.shape:
+            raise ValueError(
+                f"score(x, t) gets one state, of shape {state.shape}, and must return that shape, "
+                f"but returned {shape}. The first axis of x is the batch."
+            )
+        return result
+
+    examples = (jax.ShapeDtypeStruct(shape, x.dtype) for shape in (x.shape[1:], ()))
+    current = Snapshot.of(checked_score, *examples)
+    return _solve(schedule, current, x, ends, key, as_count(steps, "steps", MAX_STEPS), solver)
+
+
 @compiled
 def _solve(
     schedule: Schedule,
@@ -129,12 +150,6 @@ def _solve(
     steps: int,
     solver: Solver,
 ) -> Array:
-    shape = getattr(eqx.filter_eval_shape(score, x[0], ends[0]), "shape", None)
-    if shape != x.shape[1:]:
-        raise ValueError(
-            f"score(x, t) gets one state, of shape {x.shape[1:]}, and must return that shape, but "
-            f"returned {shape}. The first axis of x is the batch."
-        )
     direction = jnp.where(ends[1] > ends[0], 1, -1).astype(x.dtype)
     grid = Grid(direction * jnp.linspace(ends[0], ends[1], steps + 1), jnp.array([steps]))
     valid = jnp.all(jnp.isfinite(schedule.beta(ends)))

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -30,9 +30,7 @@ def elementwise(method: Callable[..., Array]) -> Callable[..., Float[Array, "...
     @compiled
     def kernel(schedule: "Schedule", *times: Array) -> Array:
         dtype = times[0].dtype
-        schedule = jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, schedule
-        )
+        schedule = schedule.in_precision(dtype)
         times = tuple(jnp.broadcast_arrays(*times))
         valid = schedule.admissible()
         for t in times:
@@ -75,6 +73,12 @@ class Schedule(eqx.Module):
     def admissible(self) -> Bool[Any, ""]:
         """Whether the parameters make sense. Traced ones that do not give NaN."""
         return True
+
+    def in_precision(self, dtype: Any) -> Self:
+        """The same schedule with its parameters in `dtype`."""
+        return jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, self
+        )
 
     @elementwise
     def alpha(self, t: Array) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from ..compiling import compiled
 from ..inputs import Numbers, as_finite, first_index
@@ -43,10 +43,13 @@ class FromBeta(UserSchedule):
         panels = integrate(self.beta, edges[:-1], edges[1:], gauss(_NODES))
         totals = jnp.cumulative_sum(panels, include_initial=True)
         panel = jnp.clip(jnp.searchsorted(edges, t, side="right") - 1, 0, len(panels) - 1)
-        gamma = (totals[panel] + integrate(self.beta, edges[panel], t, gauss(_NODES))) / 2
-        # Parameters that are traced, or were updated by training, never met the constructor.
+        return (totals[panel] + integrate(self.beta, edges[panel], t, gauss(_NODES))) / 2
+
+    def _passes_quick_check(self) -> Bool[Array, ""]:
+        edges = self._edges(self.t_max.dtype)
+        panels = integrate(self.beta, edges[:-1], edges[1:], gauss(_NODES))
         error = jnp.sum(jnp.abs(panels - self._second_opinion(edges)))
-        return nan_unless(error <= max(_ACCURACY, 30 * epsilon(t)) * totals[-1], gamma)
+        return error <= max(_ACCURACY, 30 * epsilon(edges)) * panels.sum()
 
     def _edges(self, dtype: Any) -> Float[Array, " edges"]:
         edges = jnp.asarray(graded_mesh(), dtype) * lax.stop_gradient(self.t_max)
@@ -68,7 +71,7 @@ class FromBeta(UserSchedule):
 
         return integrate(inside, edges[:-1], edges[1:], lobatto(_NODES + 1))
 
-    def _check_values(self) -> None:
+    def _check_values(self, name: str) -> None:
         times, betas, edges, errors, total = map(np.asarray, self._inspect())
         if not (usable := (betas >= 0) & np.isfinite(betas)).all():
             worst = first_index(~usable)
@@ -78,7 +81,8 @@ class FromBeta(UserSchedule):
             )
         if not errors.sum() <= _ACCURACY * total:
             raise ValueError(
-                f"β cannot be integrated accurately near t = {edges[np.argmax(errors)]:.4g}: it "
+                f"The β of {name} cannot be integrated accurately near "
+                f"t = {edges[np.argmax(errors)]:.4g}: it "
                 "has a jump, a spike or a singular end there, or fn rounds to float32. Pass the "
                 "times of jumps as knots=[...], or give the integral with FromAlphaBar."
             )

@@ -5,7 +5,7 @@ import abc
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from ..compiling import compiled
 from ..inputs import first_index
@@ -15,6 +15,10 @@ from .quadrature import graded_mesh, sharpened
 from .user_function import UserSchedule
 
 _ROUNDING = 1e-6  # A fall in γ or a negative β this small comes from fn's own arithmetic.
+_QUICK_ROUNDING = 1e-5  # The same for a change in α, where fn may run in float32.
+# The quick check closes in on the panel that β explains worst, until only a jump could be left.
+_ZOOMS, _ZOOM_PANELS = 2, 32
+_END = 2.0**-10  # The width of a panel in the middle of the mesh.
 
 
 class _FromSignal(UserSchedule):
@@ -32,6 +36,7 @@ class _FromSignal(UserSchedule):
         gamma, _ = self._gamma_and_beta(t)
         return nan_unless(gamma >= -_ROUNDING, jnp.where(gamma < 0, 0, gamma))
 
+    @compiled
     def _gamma_and_beta(self, t: Array) -> tuple[Array, Array]:
         def at(times: Array) -> tuple[Array, Array]:
             return jax.jvp(
@@ -53,9 +58,28 @@ class _FromSignal(UserSchedule):
         noiseless = (early_gammas[0] == 0) | (jnp.abs(early_gammas[1]) < eps**1.5)
         return jnp.where((t == 0) & noiseless, 0, gamma), jnp.where(singular, jnp.inf, 2 * slope)
 
-    def _check_values(self) -> None:
+    def _passes_quick_check(self) -> Bool[Array, ""]:
+        times = jnp.asarray(graded_mesh(), self.t_max.dtype) * self.t_max
+        sound = jnp.array(True)
+        for zoom in range(_ZOOMS + 1):
+            gamma, beta = self._gamma_and_beta(times)
+            alpha, widths = jnp.exp(-gamma), jnp.diff(times)
+            # Unlike γ, α and its slope stay finite where the signal ends.
+            falls, slopes = -jnp.diff(alpha), jnp.where(alpha > 0, alpha * beta / 2, 0)
+            sound &= jnp.all((gamma >= -_ROUNDING) & (beta >= -_ROUNDING))
+            sound &= jnp.all(falls >= -_QUICK_ROUNDING)
+            unexplained = jnp.abs(falls - widths * (slopes[:-1] + slopes[1:]) / 2)
+            # The ends may be singular, and the mesh is fine there already.
+            inner = (times[:-1] > _END * self.t_max) & (times[1:] < (1 - _END) * self.t_max)
+            worst = jnp.argmax(jnp.where(inner, unexplained, 0))
+            if zoom < _ZOOMS:
+                times = jnp.linspace(times[worst], times[worst + 1], _ZOOM_PANELS + 1)
+        steepest = jnp.maximum(slopes[worst], slopes[worst + 1])
+        return sound & (falls[worst] <= 2 * widths[worst] * steepest + _QUICK_ROUNDING)
+
+    def _check_values(self, name: str) -> None:
         times = graded_mesh(2**16) * self.t_max
-        gamma, beta = map(np.asarray, compiled(_FromSignal._gamma_and_beta)(self, times))
+        gamma, beta = map(np.asarray, self._gamma_and_beta(times))
         with np.errstate(invalid="ignore"):
             rises = np.append(np.diff(gamma), 0)
             smooth_rises = np.append(np.diff(times) * np.maximum(beta[:-1], beta[1:]), 0)
@@ -67,7 +91,7 @@ class _FromSignal(UserSchedule):
         for fault, where in faults.items():
             if where.any():
                 raise ValueError(
-                    f"The ᾱ of {self} {fault} at t = {times[first_index(where)]:.6g}. It must fall "
+                    f"The ᾱ of {name} {fault} at t = {times[first_index(where)]:.6g}. It must fall "
                     "continuously within [0, 1]. For a table, use Discrete.from_alphas_cumprod."
                 )
 
