@@ -23,8 +23,8 @@ from .schedules.from_beta import FromBeta as FromBeta
 from .schedules.from_signal import FromAlphaBar as FromAlphaBar
 from .schedules.from_signal import FromLogSNR as FromLogSNR
 from .solver.brownian import GridBrownianPath as GridBrownianPath
+from .solver.exact import Exact as Exact
 from .solver.path import solve_path as solve_path
 from .solver.scheme import scheme_marginal as scheme_marginal
 from .solver.simulate import simulate as simulate
-from .solver.solvers import Exact as Exact
 from .verify.report import Report as Report

@@ -79,10 +79,13 @@ def autocovariance(schedule: Schedule, s: Numbers, t: Numbers) -> Float[Array, "
     return _autocovariance(schedule, check(s, "s", dtype), check(t, "t", dtype))
 
 
-def curve(gain: Float[Array, " t"], variance: Float[Array, " t"], x0: Array) -> Gaussian:
-    """The law N(gain·x₀, variance) at each of several times, shaped `(times, *x0.shape)`."""
+def curve(
+    gain: Float[Array, " t"], variance: Float[Array, " t"], x0: Array, shift: Any = 0
+) -> Gaussian:
+    """N(gain·x₀ + shift, variance) at each of several times, shaped `(times, *x0.shape)`."""
     per_time = (-1, *[1] * x0.ndim)
-    return _gaussian(gain.reshape(per_time) * x0, variance.reshape(per_time))
+    mean = gain.reshape(per_time) * x0[None] + jnp.reshape(shift, per_time)
+    return _gaussian(mean, variance.reshape(per_time))
 
 
 @compiled

@@ -1,7 +1,9 @@
 """Small numerical idioms that stay accurate and differentiable at their edges."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 
@@ -11,9 +13,15 @@ def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
 
 
-def moved_to(x: Float[Array, "*shape"], value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """`value`, differentiated as `x`. For corrections the size of a rounding error."""
-    return lax.stop_gradient(value) + (x - lax.stop_gradient(x))
+@jax.custom_jvp
+def differentiated_as(x: Float[Array, "*n"], value: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    """`value`, with the derivatives of `x`. Unless they are taken, `x` is never computed."""
+    return value
+
+
+@differentiated_as.defjvp
+def _differentiated_as_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return differentiated_as(*primals), tangents[0]
 
 
 def nan_unless(valid: Bool[ArrayLike, "..."], x: Float[Array, "..."]) -> Float[Array, "..."]:

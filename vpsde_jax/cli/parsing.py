@@ -14,7 +14,8 @@ from ..schedules.base import Schedule
 from ..schedules.diffusers import from_diffusers
 from ..schedules.discrete import MAX_ENTRIES, Discrete
 from ..schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
-from ..solver.solvers import Exact, Solver
+from ..solver.exact import Exact
+from ..solver.solvers import Solver
 from .number_files import read_numbers
 
 

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 from ..compiling import compiled
 from ..inputs import MAX_STEPS, Numbers, as_fraction, as_state
 from ..schedules.base import Schedule, as_save_times
-from ..solver.scheme import make_scheme, unsteppable_error
-from ..solver.solvers import Solver, name_of, require_one_step
+from ..solver.scheme import make_scheme, require_law
+from ..solver.solvers import Solver, Stepper, as_one_step_stepper
 
 # Save times split steps, so bias does not fall steadily at first. Try every count up to here.
 _EXHAUSTIVE = 1024
@@ -34,18 +34,18 @@ def steps_needed(
     """The fewest steps that put the mean within `tolerance`·σ, and the std within that fraction
     of σ, at every time in `ts`. Past 1,024 steps it bisects, which assumes that bias keeps falling.
     """
-    require_one_step(solver)
     tolerance = as_fraction(tolerance, "tolerance")
-    magnitude = np.abs(as_state(x0, dtype=np.float64)).max()
+    x0 = np.asarray(as_state(x0, dtype=np.float64))
+    stepper, extremes = as_one_step_stepper(solver, x0), np.array([x0.min(), x0.max()])
     times = as_save_times(schedule, ts, np.float64)
 
     def within(counts: Int[np.ndarray, " n"], capacity: int) -> np.ndarray:
-        gain, variance, steppable = map(
-            np.asarray, _laws(schedule, solver, times, counts, capacity)
+        gain, shift, variance, steppable, affine = map(
+            np.asarray, _laws(schedule, stepper, times, counts, capacity)
         )
-        if not steppable.any():
-            raise unsteppable_error(schedule, times, solver)
-        bias = relative_bias((gain - alpha) * magnitude, variance, exact_variance)
+        require_law(schedule, stepper, times, steppable.any(), affine[steppable].all())
+        mean_error = np.abs(np.multiply.outer(extremes, gain - alpha) + shift).max(axis=0)
+        bias = relative_bias(mean_error, variance, exact_variance)
         return np.abs(bias).max(axis=(0, 2)) <= tolerance
 
     with jax.enable_x64(True), np.errstate(invalid="ignore"):
@@ -59,7 +59,7 @@ def steps_needed(
         capacity = next((c for c in _CAPACITIES if within(np.array([c]), c)[0]), None)
         if capacity is None:
             raise ValueError(
-                f"{name_of(solver)} does not reach a tolerance of {tolerance:g} in {MAX_STEPS:,} "
+                f"{stepper.name} does not reach a tolerance of {tolerance:g} in {MAX_STEPS:,} "
                 "steps. Loosen it, or use a solver of higher order or Exact()."
             )
         return bisect.bisect_left(
@@ -69,6 +69,7 @@ def steps_needed(
 
 @compiled
 def _laws(
-    schedule: Schedule, solver: Solver, ts: Array, counts: Int[Any, " n"], capacity: int
+    schedule: Schedule, stepper: Stepper, ts: Array, counts: Int[Any, " n"], capacity: int
 ) -> tuple[Array, ...]:
-    return jax.vmap(lambda steps: make_scheme(schedule, solver, ts, steps, capacity)[1:])(counts)
+    schemes = jax.vmap(lambda steps: make_scheme(schedule, stepper, ts, steps, capacity))(counts)
+    return schemes.gain, schemes.shift, schemes.variance, schemes.steppable, schemes.affine

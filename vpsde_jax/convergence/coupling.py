@@ -15,42 +15,49 @@ from jaxtyping import Array, Float
 from ..compiling import compiled
 from ..schedules.base import Schedule
 from ..schedules.quadrature import gauss, graded_mesh, integrate
-from ..solver.solvers import Exact, Solver
-from ..solver.table import start_coefficients, step_coefficients
+from ..solver.affinity import is_affine, not_affine_error
+from ..solver.solvers import Stepper
+from ..solver.table import read_steps, start_coefficients
 
-# Growth, then the factors on the standard normals behind W, H and Z. Column 0 is the start.
-Table = Float[np.ndarray, "4 rows"]
+# Growth, offset, then the factors on the normals behind W, H and Z. Column 0 is the start.
+Table = Float[np.ndarray, "5 rows"]
 
 _CHUNK = 4096  # Every step count is computed in pieces of this size, so all share one compilation.
 _NODES = 5
 _REFINEMENTS, _SPLIT_AT_ONCE = 60, 512
 
 
-def coupled_tables(schedule: Schedule, solver: Solver, t: float, steps: int) -> tuple[Table, Table]:
+def coupled_tables(
+    schedule: Schedule, stepper: Stepper, t: float, steps: int
+) -> tuple[Table, Table]:
     """The solver's table and the true one, for `steps` equal steps to `t`."""
     grid = np.arange(steps + 1) / steps * t
     start = np.asarray(_start(schedule, jnp.float64))
 
     def table(rows: Float[np.ndarray, "columns steps"]) -> Table:
-        result = np.zeros((4, steps + 1))
-        result[:2, 0], result[: len(rows), 1:] = start, rows
+        result = np.zeros((5, steps + 1))
+        result[[0, 2], 0], result[: len(rows), 1:] = start, rows
         return result
 
-    scheme = table(_in_chunks(_steps, (schedule, solver), grid[:-1], grid[1:]))
+    affine, *rows = _in_chunks(_checked_steps, (schedule, stepper), grid[:-1], grid[1:])
+    if np.isfinite(rows).all() and not affine.all():
+        raise not_affine_error(stepper)
+    scheme = table(np.array(rows))
     # Exact() stands for the true solution itself.
-    return scheme, scheme if isinstance(solver, Exact) else table(_true_steps(schedule, grid))
+    return scheme, scheme if stepper.is_exact else table(_true_steps(schedule, grid))
 
 
-def unrolled(table: Table) -> tuple[float, Float[np.ndarray, "3 rows"]]:
-    """The final state's factors on x₀ and on every normal."""
+def unrolled(table: Table, x0: float) -> tuple[float, Float[np.ndarray, "3 rows"]]:
+    """The final state's mean, and its factor on every normal."""
     # Where the platform has it, extended precision keeps a million factors at rounding.
     survival = np.cumprod(1 + table[0, ::-1].astype(np.longdouble))[::-1].astype(np.float64)
-    return survival[0], table[1:] * np.append(survival[1:], 1)
+    weights = table[1:] * np.append(survival[1:], 1)
+    return survival[0] * x0 + weights[0].sum(), weights[1:]
 
 
 def _true_steps(
     schedule: Schedule, grid: Float[np.ndarray, " nodes"]
-) -> Float[np.ndarray, "4 steps"]:
+) -> Float[np.ndarray, "5 steps"]:
     edges = np.union1d(grid, _smooth_panels(schedule, grid[-1]))
     step = np.searchsorted(grid, edges[:-1], side="right") - 1
     first_panels = np.searchsorted(edges, grid[:-1])
@@ -66,7 +73,9 @@ def _true_steps(
     # Found by subtraction, r² would be negative on half the steps.
     r_squared = integral((f - p[step] - q[step] * tilt) ** 2)
     growth = np.expm1(-_in_chunks(type(schedule).gamma_between, (schedule,), grid[:-1], grid[1:]))
-    return np.stack([growth, p * np.sqrt(h), q * np.sqrt(h / 12), np.sqrt(r_squared)])
+    return np.stack(
+        [growth, np.zeros_like(h), p * np.sqrt(h), q * np.sqrt(h / 12), np.sqrt(r_squared)]
+    )
 
 
 def _smooth_panels(schedule: Schedule, t: float) -> Float[np.ndarray, " edges"]:
@@ -96,7 +105,14 @@ def _quadrature_error(schedule: Schedule, starts: Array, ends: Array) -> Array:
 
 
 _start = compiled(start_coefficients)
-_steps = compiled(step_coefficients)
+
+
+@compiled
+def _checked_steps(schedule: Schedule, stepper: Stepper, starts: Array, ends: Array) -> Array:
+    """Whether the steps are affine, then the rows of their table."""
+    steps = read_steps(schedule, stepper, starts, ends)
+    affine = jnp.full_like(starts, is_affine(schedule, stepper, starts, ends, steps))
+    return jnp.vstack([affine, *steps])
 
 
 @compiled
@@ -109,6 +125,8 @@ def _in_chunks(
     function: Callable[..., Array], shared: tuple[Any, ...], *columns: np.ndarray
 ) -> np.ndarray:
     length = len(columns[0])
-    chunks = (np.pad(c, (0, -length % _CHUNK), "edge").reshape(-1, _CHUNK) for c in columns)
+    # Each call sums a table again, so a long table takes long pieces.
+    size = max(_CHUNK, len(shared[0].knots) // 4)
+    chunks = (np.pad(c, (0, -length % size), "edge").reshape(-1, size) for c in columns)
     results = [function(*shared, *chunk) for chunk in zip(*chunks, strict=True)]
     return np.concatenate(results, axis=-1)[..., :length]

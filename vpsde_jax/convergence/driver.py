@@ -13,8 +13,9 @@ from ..moments import Progress
 from ..schedules.base import Schedule, as_save_times
 from ..schedules.default_times import usable_end
 from ..solver.scheme import can_step, unsteppable_error
-from ..solver.solvers import Exact, Solver, name_of, require_one_step
-from .coupling import Table, coupled_tables
+from ..solver.solvers import Solver, as_one_step_stepper
+from ..solver.stability import STIFF, amplifies, inflates
+from .coupling import Table, coupled_tables, unrolled
 from .orders import Order, estimate_order
 from .study import Study
 
@@ -39,8 +40,8 @@ def run_study(
     t: float | None,
     progress: Progress | None,
 ) -> Study:
-    require_one_step(solver)
     state = np.asarray(as_state(x0, dtype=np.float64))
+    stepper = as_one_step_stepper(solver, state)
     start = float(state if state.ndim == 0 else np.sqrt(np.mean(state**2)))
     ts = as_save_times(schedule, [usable_end(schedule) if t is None else t], np.float64)
     if ts[0] == 0:
@@ -50,22 +51,22 @@ def run_study(
     if len(counts) == 2:
         counts = np.union1d(counts, [round(np.sqrt(counts.prod())), max(counts[0] - 1, 1)])
     shown = np.isin(counts, listed)
-    results, unstable = [], np.zeros(len(counts), bool)
+    results, (stiff, unstable) = [], np.zeros((2, len(counts)), bool)
     with jax.enable_x64(True), np.errstate(over="ignore", invalid="ignore"):
-        if not can_step(schedule, ts, solver):
-            raise unsteppable_error(schedule, ts, solver)
+        if not can_step(schedule, ts, stepper):
+            raise unsteppable_error(schedule, ts, stepper)
         for index, count in enumerate(counts):
-            scheme, truth = coupled_tables(schedule, solver, ts[0], count)
+            scheme, truth = coupled_tables(schedule, stepper, ts[0], count)
             if not np.isfinite(scheme + truth).all():
-                raise unsteppable_error(schedule, ts, solver)
-            unstable[index] = not isinstance(solver, Exact) and _is_unstable(scheme, truth)
+                raise unsteppable_error(schedule, ts, stepper)
+            stiff[index], unstable[index] = _stability(scheme, truth)
             results.append(measure(scheme, truth, start))
             if progress is not None:
                 progress(int(counts[: index + 1].sum()), int(counts.sum()))
         scale = float(jnp.sqrt(schedule.variance(ts[0])) + abs(start) * schedule.alpha(ts[0]))
 
     def order(errors: np.ndarray, noise: np.ndarray) -> Order:
-        if isinstance(solver, Exact):
+        if stepper.is_exact:
             return Order(np.nan, "exact", np.full(len(listed) - 1, np.nan))
         overall, visible = (
             estimate_order(
@@ -73,12 +74,14 @@ def run_study(
             )
             for kept in (slice(None), shown)
         )
+        if stiff[-2] and overall.status == "asymptotic":
+            overall = Order(np.nan, "not yet asymptotic", overall.local)
         return dataclasses.replace(overall, local=visible.local)
 
     values, noise, intervals = (np.array(field) for field in zip(*results, strict=True))
     strong_error, mean_error, variance_error = values[shown].T
     return Study(
-        name_of(solver),
+        stepper.name,
         float(ts[0]),
         listed,
         strong_error,
@@ -104,7 +107,8 @@ def as_counts(steps: Sequence[int]) -> np.ndarray:
     return np.sort(counts)
 
 
-def _is_unstable(scheme: Table, truth: Table) -> bool:
-    """Whether some step has βh > 2, overshoots zero, or amplifies the state."""
-    growth, true_growth = scheme[0, 1:], truth[0, 1:]
-    return bool(np.any((true_growth < np.expm1(-1)) | (growth < -1) | (growth > _ROUNDING)))
+def _stability(scheme: Table, truth: Table) -> tuple[bool, bool]:
+    """Whether some step is stiff, and whether such steps blow the state up."""
+    stiff = truth[0, 1:] < np.expm1(-STIFF / 2)
+    variances = (np.sum(unrolled(table, 0)[1] ** 2) for table in (scheme, truth))
+    return stiff.any(), amplifies(stiff, scheme[0, 1:]) | inflates(stiff, *variances)

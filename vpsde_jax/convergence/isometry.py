@@ -29,8 +29,8 @@ def exact(
     """
 
     def measure(scheme: Table, truth: Table, x0: float) -> Errors:
-        (gain, weights), (true_gain, true_weights) = unrolled(scheme), unrolled(truth)
-        mean_error = (gain - true_gain) * x0
+        (mean, weights), (true_mean, true_weights) = unrolled(scheme, x0), unrolled(truth, x0)
+        mean_error = mean - true_mean
         # The Itô isometry: every weight multiplies its own independent normal.
         strong_error = np.sqrt(mean_error**2 + np.sum((weights - true_weights) ** 2))
         return Errors((strong_error, mean_error, np.sum(weights**2 - true_weights**2)))

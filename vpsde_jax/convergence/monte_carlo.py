@@ -49,7 +49,7 @@ def sampled(
         # Padding every table to the longest lets all step counts share one compilation.
         padding = ((0, 0), (0, counts[-1] - count))
         approximate, true = (
-            unrolled(table)[0] * x0
+            unrolled(table, x0)[0]
             + np.asarray(_final_noise(np.pad(table, padding), count, keys, paths))
             for table in (scheme, truth)
         )
@@ -61,7 +61,7 @@ def sampled(
 @kernel_jit("paths")
 def _final_noise(table: Array, steps: Array, keys: PathKeys, paths: int) -> Float[Array, " paths"]:
     return run_table(
-        StepTable(table[0], table[1:], steps[None]), jnp.zeros((1, 1)), keys, paths
+        StepTable(table[0], table[2:], steps[None]), jnp.zeros((1, 1)), keys, paths
     ).ravel()
 
 

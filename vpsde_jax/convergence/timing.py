@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from ..schedules.base import Schedule
 from ..schedules.default_times import usable_end
-from ..solver.simulate import simulate
+from ..solver.simulate import prepare, run_plan
 from ..solver.solvers import Solver
 
 
@@ -26,9 +26,8 @@ def seconds(
     ts, key = [usable_end(schedule) if t is None else t], jax.random.key(0)
 
     def run(count: int) -> None:
-        simulate(
-            schedule, 1.0, ts, key=key, paths=paths, steps=count, solver=solver
-        ).block_until_ready()
+        plan = prepare(schedule, 1.0, ts, count, solver, stable_only=False)
+        run_plan(plan, key, paths).block_until_ready()
 
     return np.array(
         [min(timeit.repeat(functools.partial(run, n), number=1, repeat=4)) for n in steps]

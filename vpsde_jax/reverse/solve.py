@@ -11,14 +11,15 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ..compiling import compiled
 from ..inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced
-from ..numerics import moved_to, nan_unless
+from ..numerics import differentiated_as, nan_unless
 from ..schedules.base import Schedule, as_schedule
 from ..schedules.default_times import infinite_beta_error
 from ..snapshot import Snapshot
 from ..solver.brownian import GridBrownianPath
+from ..solver.exact import Exact
 from ..solver.grid import Grid
 from ..solver.integrate import integrate_on_grid
-from ..solver.solvers import Exact, Solver, levy_area_of, name_of, require_fixed_step
+from ..solver.solvers import Solver, Stepper, as_fixed_stepper, levy_area_of, name_of
 from ..solver.terms import Forward, Process, Span
 
 Score = Callable[[Float[Array, "*shape"], Float[Array, ""]], Float[Array, "*shape"]]
@@ -49,7 +50,7 @@ class _Guided(Process):
         one, other = (self.direction * end for end in span)
         start, end = jnp.minimum(one, other), jnp.maximum(one, other)
         t = self.direction * jnp.asarray(clock, end.dtype)
-        return moved_to(t, jnp.clip(t, start, end)), (start, end)
+        return differentiated_as(t, jnp.clip(t, start, end)), (start, end)
 
 
 def sample(
@@ -85,19 +86,12 @@ def flow(
 ) -> Float[Array, "batch *shape"]:
     """Run the probability-flow ODE, in either direction. `score(x, t)` takes one state of `x`."""
     x, ends = _checked(schedule, x, t_start, t_end, solver)
-    if solver.term_structure is not diffrax.AbstractTerm and not isinstance(
-        solver, diffrax.AbstractRungeKutta
-    ):
-        raise ValueError(
-            f"The flow has no noise, and {name_of(solver)} is for SDEs. Use Heun or Tsit5."
-        )
     return _run(schedule, score, x, ends, None, steps, solver)
 
 
 def _checked(
     schedule: Schedule, x: Numbers, t_start: Any, t_end: Any, solver: Solver
 ) -> tuple[Float[Any, "batch *shape"], Float[Any, "2"]]:
-    require_fixed_step(solver)
     if isinstance(solver, Exact):
         raise ValueError(
             "Exact() knows only the forward process. Use a diffrax solver or, for a Mixture's "
@@ -137,7 +131,27 @@ def _run(
 
     examples = (jax.ShapeDtypeStruct(shape, x.dtype) for shape in (x.shape[1:], ()))
     current = Snapshot.of(checked_score, *examples)
-    return _solve(schedule, current, x, ends, key, as_count(steps, "steps", MAX_STEPS), solver)
+    steps = as_count(steps, "steps", MAX_STEPS)
+    stepper = as_fixed_stepper(solver, x.shape, noisy=key is not None or _is_for_sdes(solver))
+    if key is None and _is_for_sdes(solver):
+        raise ValueError(
+            f"The flow has no noise, and {stepper.name} is for SDEs. Use Heun or Tsit5."
+        )
+    result = _solve(schedule, current, x, ends, key, steps, stepper)
+    if not is_traced(result) and not np.isfinite(result).all():
+        raise ValueError(
+            f"{stepper.name} with {steps:,} steps gave NaN or infinity on {schedule}. Either the "
+            "score is not finite on the way, or the steps are too long and blow the state up. "
+            "Stop short of t = 0, or use more steps."
+        )
+    return result
+
+
+def _is_for_sdes(solver: Any) -> bool:
+    structure = getattr(solver, "term_structure", diffrax.AbstractTerm)
+    return structure is not diffrax.AbstractTerm and not isinstance(
+        solver, diffrax.AbstractRungeKutta
+    )
 
 
 @compiled
@@ -148,14 +162,14 @@ def _solve(
     ends: Float[Array, "2"],
     key: PRNGKeyArray | None,
     steps: int,
-    solver: Solver,
+    stepper: Stepper,
 ) -> Array:
     direction = jnp.where(ends[1] > ends[0], 1, -1).astype(x.dtype)
     grid = Grid(direction * jnp.linspace(ends[0], ends[1], steps + 1), jnp.array([steps]))
     valid = jnp.all(jnp.isfinite(schedule.beta(ends)))
     path = None
     if key is not None:
-        path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(solver))
+        path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
         valid &= direction < 0
     process = _Guided(Forward(schedule), score, 0.5 if key is None else 1.0, direction)
-    return nan_unless(valid, integrate_on_grid(process, solver, grid, x, path)[0])
+    return nan_unless(valid, integrate_on_grid(process, stepper, grid, x, path)[0])

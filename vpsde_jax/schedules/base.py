@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..compiling import compiled
 from ..inputs import Numbers, as_finite, as_real, first_index, float_dtype, is_traced
-from ..numerics import epsilon, moved_to, nan_unless
+from ..numerics import differentiated_as, epsilon, nan_unless
 from .quadrature import sharpened
 
 # A time this far past t_max, relatively, is taken for t_max with a rounding error.
@@ -35,7 +35,7 @@ def elementwise(method: Callable[..., Array]) -> Callable[..., Float[Array, "...
         valid = schedule.admissible()
         for t in times:
             valid = valid & (t >= 0) & (t <= schedule.t_max * (1 + _OVERSHOOT))
-        inside = (moved_to(t, jnp.minimum(t, schedule.t_max)) for t in times)
+        inside = (differentiated_as(t, jnp.minimum(t, schedule.t_max)) for t in times)
         return nan_unless(valid, method(schedule, *inside).astype(dtype))
 
     @functools.wraps(method)
@@ -53,6 +53,7 @@ class Schedule(eqx.Module):
     """
 
     t_max: eqx.AbstractVar[Any]
+    smooth: ClassVar[bool] = False  # Whether β is known to have no jump.
 
     # Lets `jax.jit` take a bound method; hashing the arrays would fail.
     __hash__ = object.__hash__
@@ -193,5 +194,5 @@ def _time_at(schedule: Schedule, log_snr: Float[Array, "*n"]) -> Float[Array, "*
     first, found, final = schedule.gamma(jnp.stack([jnp.zeros_like(t), t, t_max]))
     slope = lax.stop_gradient(schedule.beta(t)) / 2
     smooth = (slope > 0) & jnp.isfinite(slope + target)
-    t = moved_to(jnp.where(smooth, target - found, 0) / jnp.where(smooth, slope, 1), t)
+    t = differentiated_as(jnp.where(smooth, target - found, 0) / jnp.where(smooth, slope, 1), t)
     return nan_unless((target >= first * (1 - 1e-5)) & (target <= final * (1 + 1e-5)), t)

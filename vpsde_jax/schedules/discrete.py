@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..inputs import Numbers, as_finite, first_index, is_traced
-from ..numerics import epsilon, moved_to
+from ..numerics import differentiated_as, epsilon
 from .base import Schedule, elementwise
 
 MAX_ENTRIES = 1_000_000
@@ -95,7 +95,7 @@ class Discrete(Schedule):
         position = t * self.decays.size
         knot = jnp.round(position)
         on_knot = jnp.abs(position - knot) <= 2 * epsilon(t) * position
-        return moved_to(position, jnp.where(on_knot, knot, position))
+        return differentiated_as(position, jnp.where(on_knot, knot, position))
 
     def _entry(self, position: Array) -> Int[Array, "..."]:
         return jnp.clip(position.astype(jnp.int32), 0, self.decays.size - 1)

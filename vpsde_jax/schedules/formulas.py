@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from ..inputs import as_scalar, is_traced
-from ..numerics import safe_sqrt
 from .base import Schedule, elementwise
 
 
 class _Formula(Schedule):
     requirement: eqx.AbstractClassVar[str]
+    smooth: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         if not is_traced(self) and not self.admissible():
@@ -67,10 +67,10 @@ class ScaledLinear(_Formula):
     @elementwise
     def gamma(self, t: Array) -> Array:
         root = self._root(t)
-        return t * (self.beta_min + safe_sqrt(self.beta_min) * root + root**2) / 6
+        return t * (self.beta_min + jnp.sqrt(self.beta_min) * root + root**2) / 6
 
     def _root(self, t: Array) -> Array:
-        return safe_sqrt(self.beta_min) * (1 - t) + safe_sqrt(self.beta_max) * t
+        return jnp.sqrt(self.beta_min) * (1 - t) + jnp.sqrt(self.beta_max) * t
 
 
 class Cosine(_Formula):

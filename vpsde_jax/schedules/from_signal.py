@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool
 
 from ..compiling import compiled
 from ..inputs import first_index
-from ..numerics import epsilon, moved_to, nan_unless
+from ..numerics import differentiated_as, epsilon, nan_unless
 from .base import elementwise
 from .quadrature import graded_mesh, sharpened
 from .user_function import UserSchedule
@@ -46,7 +46,7 @@ class _FromSignal(UserSchedule):
         # At the very ends a sound formula can give 0·∞ or the log of -1e-8, so stay just inside.
         eps = epsilon(t)
         first, last = eps**2.2 * self.t_max, (1 - 2 * eps) * self.t_max
-        inside = moved_to(t, jnp.clip(t, first, last))
+        inside = differentiated_as(t, jnp.clip(t, first, last))
         gamma, slope = at(inside)
         early_gammas, early_slopes = jax.lax.stop_gradient(
             at(first * jnp.array([0, 1, 1024], t.dtype))

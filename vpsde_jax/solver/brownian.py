@@ -83,16 +83,12 @@ class GridBrownianPath(diffrax.AbstractBrownianPath):
             "GridBrownianPath was asked for an interval that is not one step of its grid. Solve "
             "with stepsize_controller=diffrax.StepTo(ts), or use diffrax.VirtualBrownianTree.",
         )
-        return self.increment(end, t0, t1, use_levy)
-
-    def increment(self, node: Int[Array, ""], t0: Any, t1: Any, use_levy: bool = False) -> Any:
-        """As `evaluate`, for a caller that knows that the step ends at `ts[node]`."""
         streams = [Stream.INCREMENT]
         if use_levy and self.levy_area is diffrax.SpaceTimeLevyArea:
             streams.append(Stream.LEVY_AREA)
-        increment = scaled_increment(t1 - t0, [self.normal(stream, node) for stream in streams])
+        increment = scaled_increment(t1 - t0, [self.normal(stream, end) for stream in streams])
         return increment if use_levy else increment.W
 
-    def normal(self, stream: Stream, node: Int[Array, ""]) -> Float[Array, "..."]:
+    def normal(self, stream: int, node: Int[Array, ""]) -> Float[Array, "..."]:
         """The standard normal of the step that ends at `ts[node]`. No step uses node 0."""
         return standard_normal(self.key, self.shape, self.ts.dtype, stream, node)

@@ -5,7 +5,8 @@ from typing import Any
 import diffrax
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..compiling import compiled
 from ..inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced, require_memory
@@ -16,8 +17,17 @@ from .brownian import GridBrownianPath
 from .grid import make_grid
 from .integrate import integrate_on_grid
 from .resolution import require_resolved, unresolved
-from .scheme import can_step, unsteppable_error
-from .solvers import Solver, levy_area_of, name_of, require_fixed_step, require_solver
+from .scheme import can_step, make_scheme, unsteppable_error
+from .solvers import (
+    Solver,
+    Stepper,
+    as_fixed_stepper,
+    as_stepper,
+    levy_area_of,
+    name_of,
+    solver_shape,
+)
+from .stability import blow_up_error
 from .table import start_coefficients
 from .terms import Forward, make_terms
 
@@ -44,18 +54,25 @@ def solve_path(
     steps = as_count(steps, "steps", MAX_STEPS)
     require_memory((len(ts), *x0.shape), x0.dtype, "Save fewer times.")
     if stepsize_controller is None:
-        require_fixed_step(solver)
+        stepper = as_fixed_stepper(solver, solver_shape(x0))
     else:
+        stepper = as_stepper(solver, solver_shape(x0))
         _require_adaptive(solver, stepsize_controller)
-    steppable, magnitude, std = _limits(schedule, x0, ts, steps, solver)
-    if not is_traced(steppable) and not steppable:
-        raise unsteppable_error(schedule, ts, solver)
-    require_resolved(magnitude, std, x0.dtype, ts)
-    return _solve_path(schedule, x0, ts, as_key(key), steps, solver, stepsize_controller)
+    states, flags, scales = _solve_path(
+        schedule, x0, ts, as_key(key), steps, stepper, stepsize_controller
+    )
+    if not is_traced(flags):
+        steppable, stable, resolved, finite = np.asarray(flags)
+        if steppable and not stable:
+            raise blow_up_error(schedule, stepper.name, float(ts[-1]), steps)
+        if not resolved:
+            require_resolved(scales[0], scales[1], x0.dtype, ts)
+        if not (steppable and finite):
+            raise unsteppable_error(schedule, ts, stepper)
+    return states
 
 
 def _require_adaptive(solver: Solver, controller: Any) -> None:
-    require_solver(solver)
     if not isinstance(controller, diffrax.AbstractAdaptiveStepSizeController):
         raise ValueError(
             "stepsize_controller must be adaptive, such as diffrax.PIDController. For fixed "
@@ -70,38 +87,43 @@ def _require_adaptive(solver: Solver, controller: Any) -> None:
 
 
 @compiled
-def _limits(
-    schedule: Schedule, x0: Array, ts: Array, steps: int, solver: Solver
-) -> tuple[Array, Array, Array]:
-    # This route steps the whole state, so its roundings add up over the steps taken.
-    taken = jnp.where(ts > 0, ts / ts[-1], 0) * steps
-    magnitude = schedule.alpha(ts) * jnp.max(jnp.abs(x0)) * jnp.sqrt(jnp.maximum(1, taken / 12))
-    return can_step(schedule, ts, solver), magnitude, safe_sqrt(schedule.variance(ts))
-
-
-@compiled
 def _solve_path(
     schedule: Schedule,
     x0: Array,
     ts: Array,
     key: PRNGKeyArray,
     steps: int,
-    solver: Solver,
+    stepper: Stepper,
     controller: Any,
-) -> Array:
-    x = x0.ravel() if x0.ndim else x0
+) -> tuple[Array, Bool[Array, "4"], Float[Array, "2 times"]]:
+    """The path, the checks that it passed, and the sizes of its mean and its noise."""
+    steppable = can_step(schedule, ts, stepper)
+    x = x0.reshape(solver_shape(x0))
     grid = make_grid(ts, steps, steps)
-    path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(solver))
+    path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
     growth, noise = start_coefficients(schedule, x.dtype)
     x = x + (growth * x + noise * path.normal(Stream.INCREMENT, jnp.zeros((), jnp.int32)))
     if controller is None:
-        states = integrate_on_grid(Forward(schedule), solver, grid, x, path)
+        # The steps need not be affine here. Those from x = 1 still show an instability.
+        scheme = make_scheme(schedule, stepper, ts, steps, steps)
+        stable = scheme.stable
+        states = integrate_on_grid(Forward(schedule), stepper, grid, x, path, scheme.noise_boost)
     else:
-        states = _integrate_adaptively(schedule, x, ts, key, steps, solver, controller)
-    steppable, magnitude, std = _limits(schedule, x0, ts, steps, solver)
-    return nan_unless(
-        steppable & ~jnp.any(unresolved(magnitude, std, x0.dtype)),
-        states.reshape(len(ts), *x0.shape),
+        stable = jnp.array(True)
+        # With no time to cover, the controller does not search for a step through NaN.
+        states = _integrate_adaptively(
+            schedule, x, jnp.where(steppable, ts, 0), key, steps, stepper, controller
+        )
+
+    # This route steps the whole state, so its roundings add up over the steps taken.
+    taken = jnp.where(ts > 0, ts / ts[-1], 0) * steps
+    magnitude = schedule.alpha(ts) * jnp.max(jnp.abs(x0)) * jnp.sqrt(jnp.maximum(1, taken / 12))
+    std = safe_sqrt(schedule.variance(ts))
+    resolved = ~unresolved(magnitude, std, x0.dtype).any()
+    return (
+        nan_unless(steppable & stable & resolved, states.reshape(len(ts), *x0.shape)),
+        jnp.stack([steppable, stable, resolved, jnp.isfinite(states).all()]),
+        jax.lax.stop_gradient(jnp.stack([magnitude, std])),
     )
 
 
@@ -111,7 +133,7 @@ def _integrate_adaptively(
     ts: Array,
     key: PRNGKeyArray,
     steps: int,
-    solver: Solver,
+    stepper: Stepper,
     controller: Any,
 ) -> Array:
     start = jnp.zeros_like(ts[-1])
@@ -122,11 +144,12 @@ def _integrate_adaptively(
         tol=horizon / _MAX_ADAPTIVE_STEPS,
         shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
         key=key,
-        levy_area=levy_area_of(solver),
+        levy_area=levy_area_of(stepper.solver),
     )
     return diffrax.diffeqsolve(
-        make_terms(tree.evaluate),
-        solver,
+        # A new function keeps diffeqsolve from reusing its trace of a solver that has changed.
+        make_terms(lambda *span, **options: tree.evaluate(*span, **options)),
+        stepper.solver,
         t0=start,
         t1=ts[-1],
         dt0=jnp.where(ts > 0, ts, horizon).min(initial=jnp.inf).clip(max=horizon / steps),

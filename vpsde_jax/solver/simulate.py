@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from ..closed_form import curve
 from ..compiling import compiled
 from ..inputs import (
     MAX_PATHS,
@@ -27,8 +26,9 @@ from ..schedules.base import Schedule, as_save_times
 from .kernel import run_table
 from .keys import PathKeys
 from .resolution import require_resolved, unresolved
-from .scheme import checked_scheme, make_scheme
-from .solvers import Solver, require_one_step
+from .scheme import make_scheme, require_law
+from .solvers import Solver, Stepper, as_one_step_stepper
+from .stability import blow_up_error
 from .table import StepTable
 from .tuning import kernel_jit
 
@@ -57,6 +57,14 @@ def simulate(
     Row i is `solve_path` with `jax.random.split(key, paths)[i]`, to rounding. Given `devices`,
     such as `jax.devices()`, the same paths come back sharded over them.
     """
+    key = as_key(key)
+    return run_plan(prepare(schedule, x0, ts, steps, solver), key, paths, devices)
+
+
+def run_plan(
+    plan: Plan, key: PRNGKeyArray, paths: int, devices: Sequence[Any] | None = None
+) -> Float[Array, "paths times *shape"]:
+    """The paths of a prepared simulation."""
     paths = as_count(paths, "paths", MAX_PATHS)
     shards = 1 if devices is None else len(devices)
     if not shards or paths % shards:
@@ -64,8 +72,7 @@ def simulate(
             f"{paths:,} paths do not divide evenly over {shards} devices, as the shards of an "
             "array must. Round paths to a multiple; estimate_moments takes any number."
         )
-    key = as_key(key)
-    table, means, _ = prepare(schedule, x0, ts, steps, solver)
+    table, means, _ = plan
     remedy = "Use fewer paths or times, or estimate_moments, which keeps no paths."
     require_memory((paths, *means.shape), means.dtype, remedy, shards)
     return _simulate(
@@ -73,18 +80,27 @@ def simulate(
     )
 
 
-def prepare(schedule: Schedule, x0: Numbers, ts: Numbers, steps: int, solver: Solver) -> Plan:
+def prepare(
+    schedule: Schedule,
+    x0: Numbers,
+    ts: Numbers,
+    steps: int,
+    solver: Solver,
+    stable_only: bool = True,
+) -> Plan:
     """Check a simulation's input, and work out all that does not depend on the key."""
     x0 = as_state(x0)
     ts = as_save_times(schedule, ts, x0.dtype)
     require_memory((len(ts), *x0.shape), x0.dtype, "Save fewer times.")
-    require_one_step(solver)
-    plan = _prepare(schedule, solver, x0, ts, as_count(steps, "steps", MAX_STEPS))
-    if not is_traced(plan.scales):
-        _, std, magnitude = np.asarray(plan.scales)
-        if np.isnan(std).any():
-            checked_scheme(schedule, ts, steps, solver)
-        require_resolved(magnitude, std, x0.dtype, ts)
+    stepper, steps = as_one_step_stepper(solver, x0), as_count(steps, "steps", MAX_STEPS)
+    plan, flags = _prepare(schedule, stepper, x0, ts, steps, stable_only)
+    if not is_traced(flags):
+        steppable, affine, stable, resolved = np.asarray(flags)
+        require_law(schedule, stepper, ts, steppable, affine)
+        if not stable:
+            raise blow_up_error(schedule, stepper.name, float(ts[-1]), steps)
+        if not resolved:
+            require_resolved(plan.scales[2], plan.scales[1], x0.dtype, ts)
     return plan
 
 
@@ -107,11 +123,19 @@ def on_each_device(
 
 
 @compiled
-def _prepare(schedule: Schedule, solver: Solver, x0: Array, ts: Array, steps: int) -> Plan:
-    table, gain, variance, _ = make_scheme(schedule, solver, ts, steps, steps)
-    magnitude, std = jnp.abs(gain) * jnp.max(jnp.abs(x0)), safe_sqrt(variance)
-    law = curve(nan_unless(~unresolved(magnitude, std, x0.dtype), gain), variance, x0)
-    return Plan(table, law.mean, jax.lax.stop_gradient(jnp.stack([gain, std, magnitude])))
+def _prepare(
+    schedule: Schedule, stepper: Stepper, x0: Array, ts: Array, steps: int, stable_only: bool
+) -> tuple[Plan, Bool[Array, "4"]]:
+    scheme = make_scheme(schedule, stepper, ts, steps, steps)
+    magnitude, std = jnp.abs(scheme.gain) * jnp.max(jnp.abs(x0)), safe_sqrt(scheme.variance)
+    stable, resolved = (
+        scheme.stable | (not stable_only),
+        ~unresolved(magnitude, std, x0.dtype).any(),
+    )
+    means = nan_unless(stable & resolved, scheme.law(x0).mean)
+    scales = jax.lax.stop_gradient(jnp.stack([scheme.gain, std, magnitude]))
+    flags = jnp.stack([scheme.steppable, scheme.affine, stable, resolved])
+    return Plan(scheme.table, means, scales), flags
 
 
 @kernel_jit("paths", "devices")

@@ -6,11 +6,14 @@ from typing import Any
 
 import diffrax
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
-from ..numerics import epsilon, moved_to, safe_sqrt
+from ..numerics import differentiated_as, epsilon, safe_sqrt
 from ..schedules.base import Schedule
+from ..schedules.discrete import Discrete
 
 # The step under way, as its two ends.
 Span = tuple[Float[Array, ""], Float[Array, ""]]
@@ -45,7 +48,29 @@ class Forward(Process):
             margin = jnp.minimum(8 * epsilon(end) * end, (end - start) / 2)
             start, end = start + margin, end - margin
         t = jnp.asarray(t, end.dtype)
-        return self.schedule.beta(moved_to(t, jnp.clip(t, start, end))).astype(t.dtype)
+        beta = self.schedule.beta(differentiated_as(t, jnp.clip(t, start, end))).astype(t.dtype)
+        return beta if self.schedule.smooth else _across_jumps(self.schedule, beta, span)
+
+
+def _across_jumps(schedule: Schedule, beta: Float[Array, ""], span: Span) -> Float[Array, ""]:
+    """`beta`, with derivatives that count the jumps in the step.
+
+    A moving grid feels a jump only when a node crosses it, which no slope shows. So on a step
+    that has one, β·h is made to move as ∫β does.
+    """
+    start, end = span
+    length = jnp.where(end > start, end - start, 1)
+    before, after = schedule.beta(jnp.stack(span))
+    _, slope = jax.jvp(schedule.beta, ((start + end) / 2,), (jnp.ones_like(end),))
+    allowed = jnp.abs(after - before) / 10 + 8 * epsilon(end) * jnp.abs(after)
+    jumps = (end > start) & (jnp.abs(after - before - slope * length) > allowed)
+
+    # A table's jumps stay where they are, so its entries keep their own derivatives.
+    fixed = isinstance(schedule, Discrete)
+    first, last = (lax.stop_gradient(schedule) if fixed else schedule).gamma(jnp.stack(span))
+    excess = (2 * (last - first) - lax.stop_gradient(beta) * length) / lax.stop_gradient(length)
+    moving = (beta + excess if fixed else excess).astype(beta.dtype)
+    return differentiated_as(jnp.where(jumps, moving, beta), beta)
 
 
 class _AdditiveNoise(diffrax.AbstractTerm):
