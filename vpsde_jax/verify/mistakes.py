@@ -1,68 +1,32 @@
 """The known ways to get x_t = αx₀ + σε wrong."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from ..schedules.base import Schedule
 from ..schedules.discrete import Discrete
 from ..schedules.formulas import Linear, ScaledLinear
+from .reference import Coefficients, Reference
 
-# The factors on x₀ and on the noise, at each probed time.
-Coefficients = Float[np.ndarray, "2 times"]
-
-
-class Reference(NamedTuple):
-    """The true ᾱ at each probed time, and how far float32 arithmetic may move it."""
-
-    alpha_bar: Float[np.ndarray, " times"]
-    rounding: Float[np.ndarray, " times"]
-
-    @classmethod
-    def at(cls, schedule: Schedule, times: np.ndarray) -> "Reference":
-        with jax.enable_x64(True):
-            gamma, beta = np.asarray(schedule.gamma(times)), np.asarray(schedule.beta(times))
-        eps = float(np.finfo(np.float32).eps)
-        # A table's running product rounds once per entry, and a formula rounds its time.
-        own = np.arange(len(times)) / 2 if isinstance(schedule, Discrete) else 4 * beta * times
-        relative = eps * (4 + own) + 5e-5 * np.minimum(2 * gamma, 1)
-        alpha_bar = np.exp(-2 * gamma)
-        return cls(alpha_bar, alpha_bar * relative + 8 * eps * np.sqrt(alpha_bar) * (gamma > 1))
-
-    def misfit(self, observed: Coefficients, formula: str = "exact") -> Coefficients:
-        """How far the coefficients are from a formula in ᾱ. Up to 1 is rounding."""
-        low, high = (np.clip(self.alpha_bar + side * self.rounding, 0, 1) for side in (-1, 1))
-        centre, *ends = (np.stack(_FORMULAS[formula](x)) for x in (self.alpha_bar, low, high))
-        end = np.where(observed > centre, np.maximum(*ends), np.minimum(*ends))
-        allowed = np.abs(end - centre) + 4e-7 * np.maximum(np.abs(centre), 1)
-        return np.abs(observed - centre) / allowed
-
-    def take(self, indices: np.ndarray) -> "Reference":
-        return Reference(self.alpha_bar[indices], self.rounding[indices])
-
-
+# The factors on x₀ and on the noise, from the true α and σ.
 _FORMULAS = {
-    "exact": lambda a: (np.sqrt(a), np.sqrt(1 - a)),
-    "variance for std: the noise is scaled by 1 - ᾱ, where √(1 - ᾱ) is due": lambda a: (
-        np.sqrt(a),
-        1 - a,
+    "": lambda alpha, sigma: (alpha, sigma),
+    "variance for std: the noise is scaled by 1 - ᾱ, where √(1 - ᾱ) is due": (
+        lambda alpha, sigma: (alpha, sigma**2)
     ),
-    "ᾱ for √ᾱ: x0 is scaled by alpha_bar, where its square root is due": lambda a: (
-        a,
-        np.sqrt(1 - a),
+    "ᾱ for √ᾱ: x0 is scaled by alpha_bar, where its square root is due": (
+        lambda alpha, sigma: (alpha**2, sigma)
     ),
-    "ᾱ for √ᾱ and variance for std: both square roots are missing": lambda a: (a, 1 - a),
-    "swapped coefficients: x0 gets the factor of the noise, and the noise that of x0": lambda a: (
-        np.sqrt(1 - a),
-        np.sqrt(a),
+    "ᾱ for √ᾱ and variance for std: both square roots are missing": (
+        lambda alpha, sigma: (alpha**2, sigma**2)
     ),
-    "the x + σε convention, with σ = √((1 - ᾱ)/ᾱ): multiply the result by √ᾱ": lambda a: (
-        np.ones_like(a),
-        np.sqrt(1 / a - 1),
+    "swapped coefficients: x0 gets the factor of the noise, and the noise that of x0": (
+        lambda alpha, sigma: (sigma, alpha)
+    ),
+    "the x + σε convention, with σ = √((1 - ᾱ)/ᾱ): multiply the result by √ᾱ": (
+        lambda alpha, sigma: (np.ones_like(alpha), sigma / alpha)
     ),
 }
 
@@ -73,15 +37,20 @@ def diagnose(observed: Coefficients, schedule: Schedule, times: np.ndarray) -> s
     others = {
         name: reference
         for name, reference in _other_schedules(schedule, times, true)
-        if not np.allclose(reference.alpha_bar, true.alpha_bar, 1e-9, 0)
+        if not np.allclose(reference.exact, true.exact, 1e-9, 0)
     }
     # The reversed, shifted or rebuilt table may also be used in a wrong formula.
     for table, reference in ({"": true} | others).items():
         # Skip an entry that the table lacks, and ᾱ = 0, where x + σε is infinite.
-        known = reference.alpha_bar > 0
-        for formula in _FORMULAS:
-            names = [name for name in (table, formula) if name not in ("", "exact")]
-            if names and known.any() and (reference.misfit(observed, formula)[:, known] <= 2).all():
+        known = np.flatnonzero(reference.exact[0] > 0)
+        if not known.size:
+            continue
+        # A few times rule out most guesses, which matters on a long table.
+        stages = known[:: len(known) // 100 + 1], known
+        for mistake, formula in _FORMULAS.items():
+            names = [name for name in (table, mistake) if name]
+            misfits = (reference.take(i).through(formula).misfit(observed[:, i]) for i in stages)
+            if names and all(misfit.max() <= 2 for misfit in misfits):
                 return "; and ".join(names)
     return _low_precision(observed, true)
 
@@ -123,12 +92,12 @@ def _other_schedules(
     for shift, other in ((1, "k + 1"), (-1, "k - 1")):
         moved = true.take(np.clip(k + shift, 0, k[-1]))
         # The entry past the table's edge may be clamped, wrapped or padded.
-        moved.alpha_bar[-1 if shift > 0 else 0] = np.nan
+        moved.exact[:, -1 if shift > 0 else 0] = np.nan
         yield f"an index off by one: index k is given the ᾱ of {other}", moved
         yield f"{reversal}, and the index is off by {shift:+d}", moved.take(k[::-1])
     yield (
         "α_k for ᾱ_k: 1 - β_k is used, where the cumulative product is due",
-        Reference(1 - betas, np.full(len(k), 5e-7)),
+        Reference.from_alpha_bar(1 - betas, 5e-7),
     )
     for name, power in ((linear, 1), (scaled, 2)):
         ramp = np.linspace(betas[0] ** (1 / power), betas[-1] ** (1 / power), len(k)) ** power
@@ -138,11 +107,11 @@ def _other_schedules(
 def _low_precision(observed: Coefficients, true: Reference) -> str | None:
     """Values that all lie on a half-precision grid, and roughly follow the schedule."""
     alpha = observed[0]
-    if not np.abs(observed**2 - [true.alpha_bar, 1 - true.alpha_bar]).max() < 0.25:
+    if not np.abs(observed**2 - true.exact**2).max() < 0.25:
         return None
     for dtype in (jnp.bfloat16, np.float16):
         if any(np.allclose(x.astype(dtype).astype(float), x, 1e-6, 0) for x in (alpha, alpha**2)):
-            silent = np.count_nonzero((observed[1] == 0) & (true.alpha_bar < 1))
+            silent = np.count_nonzero((observed[1] == 0) & (true.exact[1] > 0))
             effect = f", so no noise is added at the first {silent} times probed" if silent else ""
             return f"low precision: the coefficients are rounded to {np.dtype(dtype)}{effect}"
     return None

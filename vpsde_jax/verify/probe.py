@@ -10,7 +10,8 @@ from ..schedules.base import Schedule, as_schedule
 from ..schedules.discrete import Discrete
 from ..tables import Row
 from .evidence import spread
-from .mistakes import Coefficients, Reference, diagnose, rounded_betas
+from .mistakes import diagnose, rounded_betas
+from .reference import Coefficients, Reference
 from .report import Report, run_settings
 
 AddNoise = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
@@ -47,7 +48,7 @@ def noising(add_noise: AddNoise, schedule: Schedule) -> Report:
         observed = np.empty((2, len(times)))
         observed[:, order] = _unit_responses(add_noise, labels[order])[:, :, 0]
         true = Reference.at(schedule, times)
-        misfit = np.nan_to_num(true.misfit(observed), nan=np.inf).max(axis=0)
+        misfit = true.misfit(observed).max(axis=0)
         worst = int(misfit.argmax())
         rows = _rows(observed, true, labels, np.union1d(spread(len(times), 6), [worst]))
         if not np.isfinite(observed).all():
@@ -149,9 +150,9 @@ def _rows(
     return [
         {
             "t": labels[i].item(),
-            "alpha": np.sqrt(true.alpha_bar[i]),
+            "alpha": true.exact[0, i],
             "x0_factor": observed[0, i],
-            "sigma": np.sqrt(1 - true.alpha_bar[i]),
+            "sigma": true.exact[1, i],
             "noise_factor": observed[1, i],
         }
         for i in shown
