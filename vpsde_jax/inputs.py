@@ -3,7 +3,6 @@
 Shapes are always checked. Values are checked when they are concrete.
 """
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -11,7 +10,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 Numbers: TypeAlias = ArrayLike | Sequence[Any]
@@ -118,21 +116,3 @@ def as_key(key: Any) -> PRNGKeyArray:
 def first_index(mask: Any) -> tuple[int, ...]:
     """The index of the first true entry."""
     return tuple(int(i) for i in np.unravel_index(np.argmax(mask), np.shape(mask)))
-
-
-def require_memory(shape: tuple[int, ...], dtype: Any, remedy: str, devices: int = 1) -> None:
-    """Refuse an output that cannot fit, before the system kills the process for trying."""
-    needed = math.prod(shape) * np.dtype(dtype).itemsize
-    if needed < 2**28:
-        return  # Asking the system would take longer than a small run.
-    accelerator = jax.local_devices()[0].memory_stats()
-    available = accelerator["bytes_limit"] * devices if accelerator else _host_memory()
-    if needed > available:
-        raise ValueError(
-            f"An output of shape {shape} takes {needed / 1e9:,.1f} GB, and memory holds "
-            f"{available / 1e9:,.1f} GB. {remedy}"
-        )
-
-
-def _host_memory() -> int:
-    return psutil.virtual_memory().available * jax.process_count()

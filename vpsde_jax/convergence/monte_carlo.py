@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy import special
 
-from ..inputs import Numbers, as_count, as_fraction, as_key, require_memory
+from ..inputs import Numbers, as_count, as_fraction, as_key
+from ..memory import require_memory
 from ..moments import Progress
 from ..schedules.base import Schedule
 from ..solver.kernel import run_table

@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..compiling import compiled
-from ..inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced, require_memory
+from ..inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced
+from ..memory import require_memory
 from ..noise.source import Stream
 from ..numerics import nan_unless, safe_sqrt
 from ..schedules.base import Schedule, as_save_times

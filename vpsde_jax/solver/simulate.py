@@ -19,8 +19,8 @@ from ..inputs import (
     as_key,
     as_state,
     is_traced,
-    require_memory,
 )
+from ..memory import require_memory
 from ..numerics import nan_unless, safe_sqrt
 from ..schedules.base import Schedule, as_save_times
 from .kernel import run_table

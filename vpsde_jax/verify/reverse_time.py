@@ -13,9 +13,9 @@ from ..inputs import (
     as_count,
     as_key,
     first_index,
-    require_memory,
     require_real,
 )
+from ..memory import require_memory
 from ..mixture.distribution import Mixture
 from ..reverse.reference import exact_flow
 from ..schedules.base import Schedule, as_schedule

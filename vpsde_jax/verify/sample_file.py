@@ -11,7 +11,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from ..inputs import require_memory, require_real
+from ..inputs import require_real
+from ..memory import require_memory
 
 _MOST_SMALL_NUMBERS = 2**26
 
