@@ -47,10 +47,8 @@ def test_every_class_gives_the_table_that_diffusers_builds(case):
             continue
         indices = [int(index) for index in case["alphas_cumprod"]]
         expected = np.array(list(case["alphas_cumprod"].values()))
-        if expected[-1] > expected[-2]:
-            with pytest.raises(ValueError, match=f"rises at index {indices[-1]}.*DDIMScheduler"):
-                from_diffusers(config)
-            continue
+        assert indices[-2] == indices[-1] - 1
+        expected[-1] = min(expected[-2:])
         actual = table(config)
         assert len(actual) == indices[-1] + 1, name
         # Rescaling subtracts nearly equal float32 roots, which costs diffusers digits near the end.
@@ -93,6 +91,16 @@ def test_where_a_rescaled_table_ends(name, end):
     schedule = from_diffusers(LATENT | RESCALED | {"_class_name": name})
     assert_allclose(schedule.alphas_cumprod[-1], end, rtol=1e-12)
     assert_allclose(np.cumprod(1 - schedule.betas), schedule.alphas_cumprod, rtol=1e-9)
+
+
+def test_a_rescaled_end_never_rises_above_the_entry_before_it():
+    roots = np.sqrt(np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)))
+    theirs = ((roots - roots[-1]) * roots[0] / (roots[0] - roots[-1])) ** 2
+    theirs[-1] = 2**-24
+    name = "EulerDiscreteScheduler"
+    scheduler = scheduler_object(name, RESCALED, alphas_cumprod=theirs.astype(np.float32))
+    for source in (RESCALED | {"_class_name": name}, scheduler):
+        assert_allclose(table(source), [*theirs[:-1], theirs[-2]], rtol=1e-9)
 
 
 @pytest.mark.parametrize("container", [list, tuple, np.array])

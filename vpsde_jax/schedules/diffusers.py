@@ -267,13 +267,8 @@ def _rescaled(alpha_bar: Table, end: float) -> Discrete:
             "equal. Turn it off, or use at least two steps with positive betas."
         )
     alpha_bar = rescale_to_zero_snr(alpha_bar)
-    if alpha_bar[-2] < end:
-        raise ValueError(
-            f"With rescale_betas_zero_snr this class sets the last ᾱ to {end:.3g}, above the "
-            f"{alpha_bar[-2]:.3g} before it. ᾱ then rises at index {len(alpha_bar) - 1}, which no "
-            "diffusion does. Set _class_name to 'DDIMScheduler' for the same table ending at 0."
-        )
-    return Discrete.from_alphas_cumprod(np.append(alpha_bar[:-1], end))
+    # diffusers sets the end to 2⁻²⁴ even above the entry before it, but ᾱ cannot rise.
+    return Discrete.from_alphas_cumprod(np.append(alpha_bar[:-1], min(end, alpha_bar[-2])))
 
 
 def _flag(config: Config, field: str) -> bool:
