@@ -9,6 +9,8 @@ import numpy as np
 
 import vpsde_jax as vp
 
+from ..inputs import MAX_PATHS, as_count, float_dtype
+from ..memory import require_host_memory
 from ..solver.solvers import Solver, name_of
 from ..tables import json_ready
 from ..verify.forward import DEFAULT_X0
@@ -19,6 +21,8 @@ from .stored_run import write_run
 
 _PLOTTED_PATHS = 65_536
 _PLOTTED_TIMES = 250
+# Beside its output, the kernel holds the means and copies of the path that it is stepping.
+_WORKING_PATHS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +61,15 @@ class Simulation:
             "steps": self.steps,
             "solver": self.solver,
         }
+
+    def require_room_for_paths(self) -> None:
+        """The paths are written from the host's memory, whichever device makes them."""
+        held = as_count(self.paths, "paths", MAX_PATHS) + _WORKING_PATHS
+        require_host_memory(
+            f"Keeping {self.paths:,} paths of shape {(self.ts.size, *self.x0.shape)}",
+            held * self.ts.size * self.x0.size * float_dtype(self.x0).itemsize,
+            "Use fewer --paths or --ts, or `vpsde verify`, which keeps no paths.",
+        )
 
     def draw(self, axes: list[Any], path: Path) -> None:
         """Plot a smaller run of the first coordinate that is saved at many times."""
@@ -98,12 +111,11 @@ def run_simulate(
     if path.exists() and not force:
         raise ValueError(f"{path} exists. Pass --force to replace it, or choose another --output.")
     axes = output.new_figure(plot, 2)
+    run.require_room_for_paths()
     with output.progress_bar("Simulating"):
         samples = np.asarray(vp.simulate(run.schedule, run.x0, run.ts, **run.options))
     settings = run_settings(seed=run.seed, steps=run.steps, solver=name_of(run.solver))
     write_run(path, samples, run.ts, run.x0, run.schedule, settings)
-    if plot is not None:
-        run.draw(axes, plot)
     summary = {
         "output": str(path),
         "shape": samples.shape,
@@ -111,4 +123,7 @@ def run_simulate(
         "ts": run.ts,
     }
     text = f"Wrote {samples.dtype} samples, (paths, times, ...) = {samples.shape}, to {path}."
+    del samples  # The figure's own run needs the room.
+    if plot is not None:
+        run.draw(axes, plot)
     output.show(text, json_ready(summary | settings), as_json)

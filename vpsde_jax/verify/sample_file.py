@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ..inputs import require_real
-from ..memory import require_memory
+from ..memory import require_host_memory
 
 _MOST_SMALL_NUMBERS = 2**26
 
@@ -56,7 +56,8 @@ class SampleFile:
         """The samples, `paths` at a time."""
         with self._explained(), self._open(self._member) as file:
             if self._fortran and self._member is not None:
-                require_memory(self.shape, self.dtype, "Save the samples in C order, or as .npy.")
+                size = math.prod(self.shape) * self.dtype.itemsize
+                require_host_memory("Fortran order", size, "Use C order, or a .npy file")
                 whole = npy.read_array(file, allow_pickle=False)
                 yield from (whole[start : start + paths] for start in range(0, len(whole), paths))
                 return
