@@ -214,3 +214,17 @@ def test_schedules_are_compared_and_a_files_name_stays_text():
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     assert "pip install matplotlib" in vpsde("verify --plot p.png", 2).stderr
+
+
+@pytest.mark.parametrize(
+    "error", [RuntimeError("one\ntwo"), EOFError(), MemoryError(), KeyError(1)]
+)
+def test_a_crash_is_no_verdict(error, monkeypatch):
+    def crash(*_, **__):
+        raise error
+
+    monkeypatch.setattr(vp.verify, "moments", crash)
+    result = vpsde("verify --json", 4)
+    message = json.loads(result.stdout)["error"]
+    assert type(error).__name__ in message
+    assert result.stderr.splitlines() == [f"Error: {message}"]

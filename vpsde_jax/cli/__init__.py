@@ -5,11 +5,11 @@ import gc
 import typer
 
 from . import commands
-from .output import with_exit_statuses
+from .statuses import with_exit_statuses
 
 app = typer.Typer(
     help="Simulate the variance-preserving SDE, and verify it against its exact law.",
-    epilog="Exit status: 0 pass, 1 fail, 2 bad input, 3 inconclusive.",
+    epilog="Exit status: 0 pass, 1 fail, 2 bad input, 3 inconclusive, 4 vpsde itself failed.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -7,7 +7,7 @@ import numpy as np
 import vpsde_jax as vp
 
 from ..verify.sample_file import SampleFile
-from . import output
+from . import output, statuses
 from .parsing import parse_array, parse_schedule, parse_solver
 from .stored_run import read_run
 
@@ -51,4 +51,4 @@ def run_check(
             false_alarm=false_alarm,
             progress=progress,
         )
-    output.finish(report, as_json)
+    statuses.finish(report, as_json)

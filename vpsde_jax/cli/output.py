@@ -1,58 +1,39 @@
-"""Printing, progress, files and exit statuses."""
+"""Printing, progress and figures."""
 
 import contextlib
-import functools
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-
-import typer
+from typing import Any, TextIO
 
 import vpsde_jax as vp
 
-_STATUSES = {"pass": 0, "fail": 1, "inconclusive": 3}
-_BAD_INPUT = 2
-_INTERRUPTED = 130
 _FIGURE_TYPES = (".png", ".svg", ".pdf")
 
 
-def with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
-    """Turn bad input and Ctrl-C into one line and a status."""
-
-    @functools.wraps(command)
-    def run(**options: Any) -> None:
-        for stream in (sys.stdout, sys.stderr):
-            # A console that lacks σ must not turn a pass into a crash.
-            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-        try:
-            command(**options)
-        except (ValueError, OSError, ImportError, MemoryError) as error:
-            print(f"Error: {error}", file=sys.stderr)
-            if options["as_json"]:
-                print(json.dumps({"error": str(error)}))
-            raise typer.Exit(_BAD_INPUT) from None
-        except KeyboardInterrupt:
-            print("Interrupted.", file=sys.stderr)
-            raise typer.Exit(_INTERRUPTED) from None
-
-    return run
+def tolerate_any_console() -> None:
+    """A stream that is closed, or lacks σ, must not turn a pass into a crash."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        getattr(sys, name).reconfigure(errors="backslashreplace")
 
 
 def show(text: str, data: dict[str, Any], as_json: bool) -> None:
+    # A reader that stops early, such as head, must not change the exit status.
+    with contextlib.suppress(BrokenPipeError):
+        print_line(json.dumps(data, allow_nan=False, indent=2) if as_json else text, sys.stdout)
+
+
+def print_line(text: str, stream: TextIO) -> None:
     try:
-        print(json.dumps(data, allow_nan=False, indent=2) if as_json else text, flush=True)
-    except BrokenPipeError:
-        # A reader that stops early, such as head, must not change the exit status.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def finish(report: "vp.Report", as_json: bool) -> None:
-    """Print a report, and exit with its status."""
-    show(str(report), report.to_dict(), as_json)
-    raise typer.Exit(_STATUSES[report.verdict])
+        print(text, file=stream, flush=True)
+    except OSError:
+        # Python would flush the stream again on exit, and replace the status when that failed.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
 
 
 @contextlib.contextmanager
@@ -97,7 +78,10 @@ def new_figure(path: Path | None, columns: int) -> list[Any]:
     require_writable(path)
     if path.suffix.lower() not in _FIGURE_TYPES:
         raise ValueError(f"--plot takes a file ending in {', '.join(_FIGURE_TYPES)}, not {path}.")
-    return vp.plot.subplots(columns)
+    try:
+        return vp.plot.subplots(columns)
+    except ImportError as error:
+        raise ValueError(f"--plot cannot draw: {error}") from None
 
 
 def save_figure(axes: list[Any], path: Path) -> None:

@@ -15,7 +15,7 @@ from ..solver.solvers import Solver, name_of
 from ..tables import json_ready
 from ..verify.forward import DEFAULT_X0
 from ..verify.report import run_settings
-from . import output
+from . import output, statuses
 from .parsing import parse_array, parse_schedule, parse_solver
 from .stored_run import write_run
 
@@ -99,7 +99,7 @@ def run_verify(
     if plot is not None:
         run.draw(axes, plot)
     typed = {"seed": run.seed} | ({"source": run.source} if run.source else {})
-    output.finish(dataclasses.replace(report, settings=typed | report.settings), as_json)
+    statuses.finish(dataclasses.replace(report, settings=typed | report.settings), as_json)
 
 
 def run_simulate(
