@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import pickle
 import shlex
 import subprocess
@@ -228,3 +229,7 @@ def test_a_crash_is_no_verdict(error, monkeypatch):
     message = json.loads(result.stdout)["error"]
     assert type(error).__name__ in message
     assert result.stderr.splitlines() == [f"Error: {message}"]
+
+
+def test_paths_can_be_written_to_a_device():
+    assert as_json(f"simulate --paths 2000 --force -o {os.devnull}")["shape"][0] == 2000

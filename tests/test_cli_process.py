@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -29,3 +31,53 @@ def test_streams_that_cannot_be_written_are_no_verdict():
     with open("/dev/full", "w") as full:
         command = [*VPSDE, "schedule", "--json"]
         assert subprocess.run(command, stdout=full, stderr=full, timeout=120).returncode == 2
+
+
+def status_after_signal(number, preparation, arguments, folder):
+    """Signal the command after `preparation`, which is Python, has printed a line."""
+    script = f"""
+import signal, time, numpy, vpsde_jax.cli
+signal.signal({int(number)}, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+{preparation}
+vpsde_jax.cli.main()
+"""
+    command = [sys.executable, "-u", "-c", script, *arguments.split()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=folder) as process:
+        try:
+            assert process.stdout.readline()
+            time.sleep(1)
+            process.send_signal(number)
+            return process.wait(timeout=20)
+        finally:
+            process.kill()
+
+
+ANNOUNCE_THE_KERNEL = """
+import jax.monitoring
+def announce(event, duration, fun_name="", **_):
+    if event.endswith("backend_compile_duration") and "summarise" in fun_name:
+        print("running")
+jax.monitoring.register_event_duration_secs_listener(announce)
+"""
+WRITE_SLOWLY = """
+def savez(file, **_):
+    file.write(b"half")
+    print("writing")
+    time.sleep(600)
+numpy.savez = savez
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals.")
+def test_ctrl_c_does_not_wait_for_the_kernel(tmp_path):
+    arguments = "verify --paths 60000 --steps 1000000"
+    assert status_after_signal(signal.SIGINT, ANNOUNCE_THE_KERNEL, arguments, tmp_path) == 130
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals.")
+def test_termination_during_a_write_leaves_the_old_file(tmp_path):
+    (tmp_path / "paths.npz").write_text("old")
+    arguments = "simulate --force --paths 2"
+    assert status_after_signal(signal.SIGTERM, WRITE_SLOWLY, arguments, tmp_path) == 143
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("paths.npz", "old")]

@@ -6,6 +6,7 @@ import typer
 
 from . import commands
 from .statuses import with_exit_statuses
+from .stopping import stop_on_signals
 
 app = typer.Typer(
     help="Simulate the variance-preserving SDE, and verify it against its exact law.",
@@ -25,6 +26,7 @@ for _command in (
 
 
 def main() -> None:
+    stop_on_signals()
     # Importing JAX makes many objects that never die, and scanning them slows a short run.
     gc.set_threshold(100_000)
     try:

@@ -10,6 +10,9 @@ from typing import Any, TextIO
 
 import vpsde_jax as vp
 
+from .output_files import require_writable, whole_file
+from .stopping import undone_on_stop
+
 _FIGURE_TYPES = (".png", ".svg", ".pdf")
 
 
@@ -45,30 +48,11 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True) as bar:
+    bar = Progress(console=Console(stderr=True), transient=True)
+    # The bar hides the terminal's cursor until it stops.
+    with undone_on_stop(bar.start, bar.stop):
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def require_writable(path: Path | None) -> None:
-    """Refuse before the work is done, not after."""
-    if path is not None and (path.is_dir() or not path.parent.is_dir()):
-        raise ValueError(f"Cannot write {path}: give a file's name, in a folder that exists.")
-
-
-@contextlib.contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
-    """A temporary path that replaces `path` only once it is written in full."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        yield path  # A device or a pipe cannot be replaced.
-        return
-    partial = target.with_name(f".{os.getpid()}.{path.name}")
-    try:
-        yield partial
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def new_figure(path: Path | None, columns: int) -> list[Any]:

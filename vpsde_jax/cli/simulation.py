@@ -16,6 +16,7 @@ from ..tables import json_ready
 from ..verify.forward import DEFAULT_X0
 from ..verify.report import run_settings
 from . import output, statuses
+from .output_files import require_writable
 from .parsing import parse_array, parse_schedule, parse_solver
 from .stored_run import write_run
 
@@ -105,7 +106,7 @@ def run_verify(
 def run_simulate(
     run: Simulation, path: Path, force: bool, plot: Path | None, as_json: bool
 ) -> None:
-    output.require_writable(path)
+    require_writable(path)
     if plot is not None and plot.resolve() == path.resolve():
         raise ValueError(f"--output and --plot are both {path}. Give them different names.")
     if path.exists() and not force:

@@ -11,7 +11,7 @@ from ..schedules.base import Schedule
 from ..schedules.discrete import Discrete
 from ..schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
 from ..verify.sample_file import SampleFile
-from .output import whole_file
+from .output_files import whole_file
 
 FORMAT = 1
 _CLASSES = {kind.__name__: kind for kind in (Linear, ScaledLinear, Cosine, Sigmoid, Discrete)}

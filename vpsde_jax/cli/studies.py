@@ -12,6 +12,7 @@ import vpsde_jax as vp
 from ..convergence.study import Study, describe
 from ..tables import json_ready
 from . import output
+from .output_files import require_writable, whole_file
 from .parsing import parse_array, parse_counts, parse_schedule, parse_solver, split_list
 
 
@@ -30,7 +31,7 @@ def run_converge(
     schedule, counts = parse_schedule(schedule_text), parse_counts(steps)
     solvers = [parse_solver(name) for name in split_list(",".join(solver_names)) or [""]]
     start = 1.0 if x0 is None else parse_array(x0, "--x0")
-    output.require_writable(table)
+    require_writable(table)
     axes = output.new_figure(plot, 3)
     measure: Callable[..., Study] = vp.convergence.exact
     if paths is not None:
@@ -46,7 +47,7 @@ def run_converge(
             studies.append(measure(schedule, solver, counts, x0=start, t=t, progress=overall))
     if table is not None:
         rows = json_ready([row for study in studies for row in study.rows()])
-        with output.whole_file(table) as partial, partial.open("w", newline="") as file:
+        with whole_file(table) as partial, partial.open("w", newline="") as file:
             writer = csv.DictWriter(file, rows[0])
             writer.writeheader()
             writer.writerows(rows)
