@@ -233,3 +233,37 @@ def test_a_crash_is_no_verdict(error, monkeypatch):
 
 def test_paths_can_be_written_to_a_device():
     assert as_json(f"simulate --paths 2000 --force -o {os.devnull}")["shape"][0] == 2000
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "converge --schedule in.svg --csv",
+        "converge --x0 in.svg --plot",
+        "simulate --force --ts in.svg -o",
+        "simulate --x0 in.svg --plot",
+        "verify --schedule in.svg --plot",
+        "schedule --compare in.svg --plot",
+        "schedule --ts in.svg --plot",
+    ],
+)
+def test_no_input_is_overwritten(line, link):
+    Path("in.svg").write_text("0.1\n0.2\n")
+    if link:
+        link("in.svg", "link.svg")
+    assert "overwrite the input" in vpsde(f"{line} {'link' if link else 'in'}.svg", 2).stderr
+    assert Path("in.svg").read_text() == "0.1\n0.2\n"
+
+
+def test_the_config_in_a_models_folder_is_not_overwritten():
+    Path("scheduler_config.json").write_text('{"_class_name": "DDPMScheduler"}')
+    result = vpsde("converge --schedule . --csv scheduler_config.json", 2)
+    assert "overwrite the input" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["converge --csv", "simulate --force -o"])
+@pytest.mark.parametrize("other", ["out.png", "link.png", "OUT.png"])
+def test_two_outputs_need_two_names(command, other):
+    os.symlink("out.png", "link.png")
+    assert "name one file" in vpsde(f"{command} out.png --plot {other}", 2).stderr

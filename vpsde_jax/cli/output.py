@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 import vpsde_jax as vp
 
-from .output_files import require_writable, whole_file
+from .output_files import whole_file
 from .stopping import undone_on_stop
 
 _FIGURE_TYPES = (".png", ".svg", ".pdf")
@@ -59,7 +59,6 @@ def new_figure(path: Path | None, columns: int) -> list[Any]:
     """Axes for `save_figure`, or none if no figure is wanted."""
     if path is None:
         return []
-    require_writable(path)
     if path.suffix.lower() not in _FIGURE_TYPES:
         raise ValueError(f"--plot takes a file ending in {', '.join(_FIGURE_TYPES)}, not {path}.")
     try:

@@ -1,6 +1,7 @@
 """Command-line text as schedules, solvers and arrays."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..inputs import as_count
 from ..schedules.base import Schedule
-from ..schedules.diffusers import from_diffusers
+from ..schedules.diffusers import find_config, from_diffusers
 from ..schedules.discrete import MAX_ENTRIES, Discrete
 from ..schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
 from ..solver.exact import Exact
@@ -76,6 +77,20 @@ def parse_schedule(text: str | None) -> Schedule:
         return Discrete(betas)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def files_read(schedules: list[str | None], arrays: list[str | None]) -> list[Path]:
+    """The files behind options that `parse_schedule` and `parse_array` have accepted."""
+    paths = [
+        Path(text).expanduser()
+        for text in arrays
+        if text and os.path.isfile(os.path.expanduser(text))
+    ]
+    for text in filter(None, schedules):
+        name, _, _ = text.partition(":")
+        if _look_up(name, _SCHEDULES) is None:
+            paths.append(find_config(Path(text).expanduser()))
+    return paths
 
 
 def parse_solver(name: str) -> Solver:

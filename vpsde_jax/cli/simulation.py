@@ -16,8 +16,8 @@ from ..tables import json_ready
 from ..verify.forward import DEFAULT_X0
 from ..verify.report import run_settings
 from . import output, statuses
-from .output_files import require_writable
-from .parsing import parse_array, parse_schedule, parse_solver
+from .output_files import require_safe_outputs
+from .parsing import files_read, parse_array, parse_schedule, parse_solver
 from .stored_run import write_run
 
 _PLOTTED_PATHS = 65_536
@@ -37,6 +37,7 @@ class Simulation:
     seed: int
     # The schedule as it was typed, since a table's repr cannot rebuild it.
     source: str | None
+    files: list[Path]
 
     @classmethod
     def parse(
@@ -52,7 +53,8 @@ class Simulation:
         parsed = parse_schedule(schedule)
         start = np.array(DEFAULT_X0) if x0 is None else parse_array(x0, "--x0").astype(float)
         times = vp.default_times(parsed) if ts is None else np.atleast_1d(parse_array(ts, "--ts"))
-        return cls(parsed, start, times, paths, steps, parse_solver(solver), seed, schedule)
+        files = files_read([schedule], [x0, ts])
+        return cls(parsed, start, times, paths, steps, parse_solver(solver), seed, schedule, files)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -86,6 +88,7 @@ class Simulation:
 def run_verify(
     run: Simulation, tolerance: float, false_alarm: float, plot: Path | None, as_json: bool
 ) -> None:
+    require_safe_outputs({"--plot": plot}, run.files)
     axes = output.new_figure(plot, 2)
     with output.progress_bar("Simulating") as progress:
         report = vp.verify.moments(
@@ -106,9 +109,7 @@ def run_verify(
 def run_simulate(
     run: Simulation, path: Path, force: bool, plot: Path | None, as_json: bool
 ) -> None:
-    require_writable(path)
-    if plot is not None and plot.resolve() == path.resolve():
-        raise ValueError(f"--output and --plot are both {path}. Give them different names.")
+    require_safe_outputs({"--output": path, "--plot": plot}, run.files)
     if path.exists() and not force:
         raise ValueError(f"{path} exists. Pass --force to replace it, or choose another --output.")
     axes = output.new_figure(plot, 2)

@@ -12,8 +12,8 @@ import vpsde_jax as vp
 from ..convergence.study import Study, describe
 from ..tables import json_ready
 from . import output
-from .output_files import require_writable, whole_file
-from .parsing import parse_array, parse_counts, parse_schedule, parse_solver, split_list
+from .output_files import require_safe_outputs, whole_file
+from .parsing import files_read, parse_array, parse_counts, parse_schedule, parse_solver, split_list
 
 
 def run_converge(
@@ -31,7 +31,7 @@ def run_converge(
     schedule, counts = parse_schedule(schedule_text), parse_counts(steps)
     solvers = [parse_solver(name) for name in split_list(",".join(solver_names)) or [""]]
     start = 1.0 if x0 is None else parse_array(x0, "--x0")
-    require_writable(table)
+    require_safe_outputs({"--csv": table, "--plot": plot}, files_read([schedule_text], [x0]))
     axes = output.new_figure(plot, 3)
     measure: Callable[..., Study] = vp.convergence.exact
     if paths is not None:

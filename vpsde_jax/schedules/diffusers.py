@@ -55,7 +55,7 @@ def from_diffusers(source: object) -> Discrete:
     variance-preserving raises `ValueError`, and a missing one raises `FileNotFoundError`.
     """
     if isinstance(source, str | os.PathLike):
-        path = _find_config(Path(source).expanduser())
+        path = find_config(Path(source).expanduser())
         try:
             return _from_config(_read_config(path))
         except ValueError as error:
@@ -70,7 +70,8 @@ def from_diffusers(source: object) -> Discrete:
     )
 
 
-def _find_config(path: Path) -> Path:
+def find_config(path: Path) -> Path:
+    """The file that `from_diffusers` reads for a path, which may be a folder."""
     if not path.exists():
         raise FileNotFoundError(
             f"{path} does not exist. Nothing is downloaded: for a model on the Hugging Face Hub, "
