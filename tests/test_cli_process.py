@@ -45,7 +45,7 @@ vpsde_jax.cli.main()
     command = [sys.executable, "-u", "-c", script, *arguments.split()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=folder) as process:
         try:
-            assert process.stdout.readline()
+            assert process.stdout.readline().strip() in (b"running", b"writing")
             time.sleep(1)
             process.send_signal(number)
             return process.wait(timeout=20)
@@ -53,12 +53,14 @@ vpsde_jax.cli.main()
             process.kill()
 
 
-ANNOUNCE_THE_KERNEL = """
-import jax.monitoring
-def announce(event, duration, fun_name="", **_):
-    if event.endswith("backend_compile_duration") and "summarise" in fun_name:
-        print("running")
-jax.monitoring.register_event_duration_secs_listener(announce)
+COMPUTE_FOREVER = """
+import jax
+def moments(*_, **__):
+    loop = jax.jit(lambda x: jax.lax.while_loop(lambda x: x > 0, jax.numpy.cos, x))
+    loop(0.0)
+    print("running")
+    numpy.asarray(loop(1.0))
+vpsde_jax.verify.moments = moments
 """
 WRITE_SLOWLY = """
 def savez(file, **_):
@@ -71,8 +73,7 @@ numpy.savez = savez
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals.")
 def test_ctrl_c_does_not_wait_for_the_kernel(tmp_path):
-    arguments = "verify --paths 60000 --steps 1000000"
-    assert status_after_signal(signal.SIGINT, ANNOUNCE_THE_KERNEL, arguments, tmp_path) == 130
+    assert status_after_signal(signal.SIGINT, COMPUTE_FOREVER, "verify", tmp_path) == 130
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals.")
