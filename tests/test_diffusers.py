@@ -223,7 +223,7 @@ BROKEN_FILES = {
     "not valid JSON.*line 3": LATENT_TEXT.replace("1000", "1 000").encode(),
     "not a scheduler config: it has no": b'{"name": "left-pad", "version": "1.0.0"}',
     "list of betas": b"[0.1, 0.2]",
-    "saved as UTF-8": b"\x80\x04\x95binary",
+    "saved as UTF-8": b"\x89PNG binary",
     "not (readable as|valid) JSON": b"[" * 100_000,
 }
 
@@ -231,7 +231,7 @@ BROKEN_FILES = {
 @pytest.mark.parametrize("message", BROKEN_FILES)
 def test_broken_files_are_refused_with_their_path_and_cause(tmp_path, message):
     (tmp_path / "config.json").write_bytes(BROKEN_FILES[message])
-    with pytest.raises(ValueError, match=rf"config\.json: .*{message}"):
+    with pytest.raises(ValueError, match=rf"config\.json.*{message}"):
         from_diffusers(tmp_path / "config.json")
 
 

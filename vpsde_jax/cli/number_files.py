@@ -5,27 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ..inputs import require_real
+from ..file_formats import naming_other_formats
+from ..verify.sample_file import SampleFile
 
 MAX_BYTES = 64 * 2**20
 
 
 def read_numbers(path: Path) -> np.ndarray:
     """An array from .npy. From text, one number to a line or a list, with # comments."""
-    if path.stat().st_size > MAX_BYTES:
-        raise ValueError(
-            f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a list of numbers."
-        )
-    if path.suffix.lower() != ".npy":
-        return _from_text(path)
-    try:
-        values = np.array(np.lib.format.open_memmap(path, mode="r"))
-    except (ValueError, EOFError) as error:
-        raise ValueError(
-            f"{path} is truncated, pickled or not a .npy file ({error}). Save numbers with np.save."
-        ) from None
-    require_real(values.dtype, str(path))
-    return values
+    with naming_other_formats(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"{path} is over the limit of 64 MiB for a list of numbers.")
+        return SampleFile(path).whole() if path.suffix.lower() == ".npy" else _from_text(path)
 
 
 def _from_text(path: Path) -> np.ndarray:

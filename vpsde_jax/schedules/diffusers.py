@@ -1,17 +1,19 @@
 """Read a Hugging Face diffusers scheduler config, with neither torch nor diffusers."""
 
+import contextlib
 import json
 import os
 import re
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..file_formats import naming_other_formats
 from .diffusers_classes import (
     ALPHA_BAR_CURVES,
     BETA_RAMPS,
@@ -56,10 +58,10 @@ def from_diffusers(source: object) -> Discrete:
     """
     if isinstance(source, str | os.PathLike):
         path = find_config(Path(source).expanduser())
-        try:
-            return _from_config(_read_config(path))
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+        with naming_other_formats(path), _naming_the_file(path):
+            config = _read_config(path)
+        with _naming_the_file(path):
+            return _from_config(config)
     if isinstance(source, Mapping):
         return _from_config(source)
     if isinstance(getattr(source, "config", None), Mapping):
@@ -68,6 +70,14 @@ def from_diffusers(source: object) -> Discrete:
         f"from_diffusers takes a path, a config dict or a scheduler object, not "
         f"{type(source).__name__}. For an array of betas, use Discrete(betas)."
     )
+
+
+@contextlib.contextmanager
+def _naming_the_file(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
 def find_config(path: Path) -> Path:
@@ -117,8 +127,6 @@ def _why_not_json(error: json.JSONDecodeError) -> str:
     text = error.doc.lstrip()
     if not text:
         return "The file is empty. Download or save the config again."
-    if text.startswith("version https://git-lfs"):
-        return "The file is a Git LFS pointer, not the config. Run `git lfs pull` to fetch it."
     if re.search(r"^<{7}", text, re.MULTILINE):
         return "The file has an unresolved merge conflict. Keep one side and delete the markers."
     if text.startswith("<"):

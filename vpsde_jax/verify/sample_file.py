@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from ..file_formats import naming_other_formats
 from ..inputs import require_real
 from ..memory import require_host_memory
 
@@ -23,7 +25,7 @@ class SampleFile:
     def __init__(self, path: Path):
         self.path = path
         self._member: str | None = None
-        with self._explained():
+        with naming_other_formats(path), self._explained():
             with path.open("rb") as file:
                 magic = file.read(len(npy.MAGIC_PREFIX))
             if magic.startswith(b"PK"):
@@ -37,8 +39,8 @@ class SampleFile:
             with self._open(self._member) as file:
                 self.shape, self._fortran, self.dtype = _read_header(file)
                 stored = path.stat().st_size - file.tell()
-            if self._member is None and stored < math.prod(self.shape) * self.dtype.itemsize:
-                raise EOFError
+            if self._member is None:
+                _require_one_array(stored, math.prod(self.shape) * self.dtype.itemsize)
         require_real(self.dtype, str(path))
 
     def extra(self, name: str) -> np.ndarray | None:
@@ -50,6 +52,11 @@ class SampleFile:
             if math.prod(shape) * dtype.itemsize > 8 * _MOST_SMALL_NUMBERS:
                 raise ValueError(f"its {name} is too large, with shape {shape}")
             file.seek(0)
+            return npy.read_array(file, allow_pickle=False)
+
+    def whole(self) -> np.ndarray:
+        """The array, all at once."""
+        with self._explained(), self._open(self._member) as file:
             return npy.read_array(file, allow_pickle=False)
 
     def chunks(self, paths: int) -> Iterator[np.ndarray]:
@@ -92,18 +99,41 @@ class SampleFile:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        remedy = "Save the samples again with np.save, or with np.savez(file, samples=...)."
+        remedy = "Save the numbers again with np.save, or samples with np.savez(file, samples=...)."
         try:
             yield
         except (EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(f"{self.path} is truncated or damaged. {remedy}") from error
-        except ValueError as error:
+        # zipfile raises RuntimeError for a password, or a compression method that it lacks.
+        except (ValueError, RuntimeError) as error:
             raise ValueError(f"Cannot read {self.path}: {error}. {remedy}") from error
+
+
+def _require_one_array(stored_bytes: int, array_bytes: int) -> None:
+    if stored_bytes < array_bytes:
+        raise EOFError
+    if stored_bytes > array_bytes:
+        raise ValueError(
+            "it holds more than one array, as when np.save is called twice on an open file. "
+            "Join them with np.concatenate"
+        )
 
 
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     major, _ = npy.read_magic(file)
-    header = (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(file)
-    if header[2].hasobject:
+    read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+    try:
+        shape, fortran, dtype = read(file)
+    except (SyntaxError, TypeError, tokenize.TokenError):
+        raise ValueError("its header is damaged") from None
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its header is damaged, and gives the shape {shape}")
+    if dtype.hasobject:
         raise ValueError("it holds pickled Python objects, which are never loaded")
-    return header
+    if dtype.kind == "V" and dtype.names is None:
+        raise ValueError(
+            "it holds bytes of no stated type, which is how NumPy saves bfloat16 and float8. "
+            "Convert the array with .astype(np.float32), or for this file's bfloat16 use "
+            "np.load(file).view(jax.numpy.bfloat16).astype(np.float32)"
+        )
+    return shape, fortran, dtype
