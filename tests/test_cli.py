@@ -150,14 +150,14 @@ def test_betas_as_people_save_them(name, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("# beta [-]\n0 0.1\n1 0.2\n", "line 2, has 2 fields"),
+        ("# beta [-]\n0 0.1\n1 0.2\n", "2 columns"),
         ("0,5", "decimal comma"),
         ("0.1\n#N/A\n0.2", "spreadsheet error"),
         ("0,01 0,02", "decimal comma"),
-        ("beta\n0.1\n", "line 1: 'beta' is not a number"),
+        ("beta\n0.1\n", "string 'beta'"),
         ("0.1\n-0.2\n", "negative at index 1"),
         ("0.999\n0.9\n0.5\n", "alphas_cumprod"),
-        ("\n", "non-empty"),
+        ("\n", "no numbers"),
     ],
 )
 def test_ambiguous_betas_are_refused(content, message):

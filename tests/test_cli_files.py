@@ -70,3 +70,77 @@ def test_archives_that_python_cannot_open(offset, value, message):
     content[content.index(b"PK\x01\x02") + offset] = value  # The member's flags, or its method.
     Path("a.npz").write_bytes(content)
     assert message in refusal("check a.npz --x0 1 --ts 1")
+
+
+def stored(line, name):
+    vpsde(f"simulate --force --paths 2 --steps 2 --solver exact {line}")
+    with np.load("paths.npz") as file:
+        return file[name]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.0\n1.5\n-2\n\n",
+        "# x0, in [m]\n0 # first\n1.5\n\n# last\n-2",
+        "0.000000000000000000e+00\n1.5e+00\n-2e+00\n",
+        "0,1.5,-2",
+        "0; 1.5; -2",
+        "0\t1.5\t-2\n",
+        '"0","1.5","-2"',
+        "0,\n1.5,\n-2,\n",
+        "[\n\t0,\n\t1.5,\n\t-2,\n]\n",
+        "[ 0.   1.5\n -2. ]",
+    ],
+)
+def test_lists_as_people_save_them(text):
+    Path("x.txt").write_text(text)
+    assert_array_equal(stored("--x0 x.txt", "x0"), [0, 1.5, -2])
+
+
+@pytest.mark.parametrize("text", ["1,5", "1, 5", "[1,5]", "1 5", "1,5,"])
+def test_lists_as_people_type_them(text):
+    assert_array_equal(stored(f"--x0 '{text}'", "x0"), [1, 5])
+
+
+AMBIGUOUS_LISTS = [
+    ("0.1,,0.3", "empty cell"),
+    (",0.2,0.3", "empty cell"),
+    ('0.1\n""\n0.3', "empty cell"),
+    ("0.1\t\t0.3", "empty cell"),
+    (json.dumps([[0.5, 0.1], [1, 0.2]]), "nested lists"),
+    (json.dumps([[0.5, 0.1], [1, 0.2]], indent=1), "nested lists"),
+    ("1,5;-2,5", "decimal comma"),
+    ("1,5 -2,5", "decimal comma"),
+    ("1,5, -2,5", "decimal comma"),
+]
+
+
+@pytest.mark.parametrize("option", ["--schedule", "--x0", "--ts"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        *AMBIGUOUS_LISTS,
+        ("0\n0.0001\n0.02\n", "line 1, this 0 may be pandas' header"),
+        ("0.1\n0.2\n\n0.4\n", "line 2, an empty cell"),
+        ("0.1,#N/A,0.3", "spreadsheet error"),
+        ("1,5\n", "decimal comma"),
+    ],
+)
+def test_ambiguous_files_are_refused(option, text, message):
+    Path("b.csv").write_text(text)
+    assert message in refusal(f"verify {option} b.csv")
+
+
+@pytest.mark.parametrize(("text", "message"), AMBIGUOUS_LISTS)
+def test_ambiguous_options_are_refused(text, message):
+    assert message in refusal(f"verify --x0 '{text}'")
+
+
+def test_a_missing_parameter_does_not_shift_the_rest():
+    assert "beta_min, beta_max" in refusal("schedule --schedule linear:0.1,,2")
+
+
+def test_a_grid_is_not_a_list_of_times():
+    np.save("ts.npy", [[0.5, 0.1], [1, 0.2]])
+    assert "shape (2, 2)" in refusal("schedule --ts ts.npy")

@@ -12,7 +12,7 @@ import vpsde_jax as vp
 from ..tables import Row, format_table, json_ready
 from . import output
 from .output_files import require_safe_outputs
-from .parsing import files_read, parse_array, parse_schedule
+from .parsing import files_read, parse_schedule, parse_times
 
 _FRACTIONS = np.array([0, 0.001, 0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 1])
 _SYMBOLS = {
@@ -34,7 +34,7 @@ def run_schedule(
     require_safe_outputs({"--plot": plot}, files_read([first, second], [ts]))
     axes = output.new_figure(plot, 3)
     end = min(float(schedule.t_max) for schedule in schedules)
-    times = _FRACTIONS * end if ts is None else np.atleast_1d(parse_array(ts, "--ts")).ravel()
+    times = _FRACTIONS * end if ts is None else parse_times(ts)
     tables = [_rows(schedule, times) for schedule in schedules]
     parts = [
         f"{schedule}\n"

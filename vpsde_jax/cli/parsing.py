@@ -18,6 +18,7 @@ from ..schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
 from ..solver.exact import Exact
 from ..solver.solvers import Solver
 from .number_files import read_numbers
+from .number_lists import flattened, parse_numbers
 
 
 def _ddpm(beta_start: float = 1e-4, beta_end: float = 0.02, steps: float = 1000) -> Discrete:
@@ -67,8 +68,7 @@ def parse_schedule(text: str | None) -> Schedule:
         )
     if path.is_dir() or path.suffix.lower() == ".json":
         return from_diffusers(path)
-    betas = read_numbers(path)
-    betas = betas.ravel() if betas.size == max(betas.shape, default=1) else betas
+    betas = flattened(read_numbers(path))
     if betas.ndim == 1 and betas.size > 2 and betas[0] > 0.9 and (np.diff(betas) <= 0).all():
         raise ValueError(
             f"{path} falls from {betas[0]:g}, like alphas or alphas_cumprod. Give betas."
@@ -81,11 +81,7 @@ def parse_schedule(text: str | None) -> Schedule:
 
 def files_read(schedules: list[str | None], arrays: list[str | None]) -> list[Path]:
     """The files behind options that `parse_schedule` and `parse_array` have accepted."""
-    paths = [
-        Path(text).expanduser()
-        for text in arrays
-        if text and os.path.isfile(os.path.expanduser(text))
-    ]
+    paths = [Path(text).expanduser() for text in arrays if text and _is_file(text)]
     for text in filter(None, schedules):
         name, _, _ = text.partition(":")
         if _look_up(name, _SCHEDULES) is None:
@@ -103,13 +99,26 @@ def parse_solver(name: str) -> Solver:
 def parse_array(text: str, option: str) -> np.ndarray:
     """One number, a list of numbers, or a file of them."""
     try:
-        return np.squeeze([float(word) for word in split_list(text)])
-    except ValueError:
-        if not Path(text).expanduser().is_file():
+        return np.squeeze(parse_numbers(text))
+    except ValueError as error:
+        if not _is_file(text):
             raise ValueError(
-                f"{option} takes numbers such as 0.1,0.5 or a file, not {text!r}."
+                f"{option} takes numbers such as 0.1,0.5 or a file. There is no file {text!r}, "
+                f"and as numbers, {error}"
             ) from None
     return read_numbers(Path(text).expanduser())
+
+
+def parse_times(text: str) -> np.ndarray:
+    times = flattened(parse_array(text, "--ts"))
+    if times.ndim != 1:
+        raise ValueError(f"--ts has shape {times.shape}. Give one row or one column of times.")
+    return times
+
+
+def _is_file(text: str) -> bool:
+    # Path.is_file raises on a long list of numbers, which is too long for a name.
+    return os.path.isfile(os.path.expanduser(text))
 
 
 def parse_counts(text: str) -> list[int]:
@@ -120,7 +129,9 @@ def parse_counts(text: str) -> list[int]:
 
 
 def split_list(text: str) -> list[str]:
-    return re.findall(r"[^\s,\[\]]+", text)
+    """Empty items stay, since dropping one would shift the rest."""
+    items = text.strip("[] ").removesuffix(",")
+    return re.split(r"\s*,\s*|\s+", items) if items else []
 
 
 def _look_up(name: str, table: dict[str, Any]) -> Any:

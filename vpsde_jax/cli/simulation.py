@@ -17,7 +17,7 @@ from ..verify.forward import DEFAULT_X0
 from ..verify.report import run_settings
 from . import output, statuses
 from .output_files import require_safe_outputs
-from .parsing import files_read, parse_array, parse_schedule, parse_solver
+from .parsing import files_read, parse_array, parse_schedule, parse_solver, parse_times
 from .stored_run import write_run
 
 _PLOTTED_PATHS = 65_536
@@ -52,7 +52,7 @@ class Simulation:
     ) -> "Simulation":
         parsed = parse_schedule(schedule)
         start = np.array(DEFAULT_X0) if x0 is None else parse_array(x0, "--x0").astype(float)
-        times = vp.default_times(parsed) if ts is None else np.atleast_1d(parse_array(ts, "--ts"))
+        times = vp.default_times(parsed) if ts is None else parse_times(ts)
         files = files_read([schedule], [x0, ts])
         return cls(parsed, start, times, paths, steps, parse_solver(solver), seed, schedule, files)
 
