@@ -11,6 +11,8 @@ import pytest
 from test_cli import as_json, npy, scratch_folder, vpsde  # noqa: F401
 
 from vpsde_jax import from_diffusers
+from vpsde_jax.cli.stored_run import read_run
+from vpsde_jax.verify.sample_file import SampleFile
 
 DDPM = np.linspace(1e-4, 0.02, 1000)
 
@@ -144,3 +146,50 @@ def test_a_missing_parameter_does_not_shift_the_rest():
 def test_a_grid_is_not_a_list_of_times():
     np.save("ts.npy", [[0.5, 0.1], [1, 0.2]])
     assert "shape (2, 2)" in refusal("schedule --ts ts.npy")
+
+
+def cosine_betas(steps):
+    signal = np.cos((np.arange(steps + 1) / steps + 0.008) / 1.008 * np.pi / 2) ** 2
+    return np.minimum(1 - signal[1:] / signal[:-1], 0.999)
+
+
+def last_alpha_bar(schedule):
+    return as_json(f"schedule --schedule {schedule} --ts 1")["schedules"][0]["rows"][0]["alpha_bar"]
+
+
+REAL_BETAS = [
+    DDPM,
+    np.linspace(0, 0.02, 1000),
+    np.linspace(1e-4, 0.02, 100),
+    np.linspace(1e-4, 0.02, 4000),
+    np.linspace(0.002, 0.4, 50),
+    np.linspace(0.00085**0.5, 0.012**0.5, 1000) ** 2,
+    cosine_betas(1000),
+    cosine_betas(10),
+]
+
+
+@pytest.mark.parametrize("betas", REAL_BETAS)
+def test_betas_are_told_from_the_other_columns(betas):
+    alpha_bar = np.cumprod(1 - betas)
+    np.savetxt("b.txt", betas)
+    assert_allclose(last_alpha_bar("b.txt"), alpha_bar[-1], 1e-9)
+    for column in (1 - alpha_bar, np.sqrt(1 - alpha_bar), 1 - betas, alpha_bar):
+        np.savetxt("b.txt", column)
+        assert "alphas-cumprod:FILE" in refusal("schedule --schedule b.txt")
+    assert_allclose(last_alpha_bar("alphas-cumprod:b.txt"), alpha_bar[-1], 1e-9)
+
+
+def test_unusual_betas_can_be_insisted_on_and_are_not_overwritten():
+    Path("b.json").write_text("[0.99, 0.9, 0.5]")
+    assert_allclose(last_alpha_bar("betas:b.json"), 0.01 * 0.1 * 0.5, 1e-12)
+    assert "overwrite" in refusal("converge --schedule betas:b.json --csv b.json")
+
+
+def test_a_stored_run_keeps_an_alpha_bar_that_its_betas_round_away():
+    alpha_bar = [0.9, 0.5, 1e-20, 0]
+    np.save("a.npy", alpha_bar)
+    record = stored("--schedule alphas_cumprod:a.npy --ts 0.25,0.5", "run")
+    assert json.loads(str(record), parse_constant=pytest.fail)["format"] == 1
+    schedule = read_run(SampleFile(Path("paths.npz"))).schedule
+    assert_allclose(schedule.alphas_cumprod, alpha_bar, 1e-12)

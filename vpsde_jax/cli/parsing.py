@@ -19,6 +19,7 @@ from ..solver.exact import Exact
 from ..solver.solvers import Solver
 from .number_files import read_numbers
 from .number_lists import flattened, parse_numbers
+from .table_files import TABLES, read_presumed_betas, read_table
 
 
 def _ddpm(beta_start: float = 1e-4, beta_end: float = 0.02, steps: float = 1000) -> Discrete:
@@ -61,22 +62,22 @@ def parse_schedule(text: str | None) -> Schedule:
     name, _, parameters = text.partition(":")
     if (known := _look_up(name, _SCHEDULES)) is not None:
         return _with_parameters(name, known, parameters)
-    path = Path(text).expanduser()
-    if not text or not path.exists():
+    path = _schedule_path(text)
+    if (build := _look_up(name, TABLES)) is not None and parameters:
+        return read_table(path, build)
+    if not text or not os.path.exists(path):
         raise ValueError(
-            f"{text!r} is neither a file nor one of the schedules {', '.join(_SCHEDULES)}."
+            f"{text!r} is neither a file nor one of the schedules {', '.join(_SCHEDULES)}, "
+            "betas:FILE or alphas-cumprod:FILE."
         )
     if path.is_dir() or path.suffix.lower() == ".json":
         return from_diffusers(path)
-    betas = flattened(read_numbers(path))
-    if betas.ndim == 1 and betas.size > 2 and betas[0] > 0.9 and (np.diff(betas) <= 0).all():
-        raise ValueError(
-            f"{path} falls from {betas[0]:g}, like alphas or alphas_cumprod. Give betas."
-        )
-    try:
-        return Discrete(betas)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+    return read_presumed_betas(path)
+
+
+def _schedule_path(text: str) -> Path:
+    name, _, rest = text.partition(":")
+    return Path(os.path.expanduser(rest if rest and _look_up(name, TABLES) else text))
 
 
 def files_read(schedules: list[str | None], arrays: list[str | None]) -> list[Path]:
@@ -85,7 +86,7 @@ def files_read(schedules: list[str | None], arrays: list[str | None]) -> list[Pa
     for text in filter(None, schedules):
         name, _, _ = text.partition(":")
         if _look_up(name, _SCHEDULES) is None:
-            paths.append(find_config(Path(text).expanduser()))
+            paths.append(find_config(_schedule_path(text)))
     return paths
 
 

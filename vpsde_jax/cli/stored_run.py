@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..schedules.base import Schedule
-from ..schedules.discrete import Discrete
+from ..schedules.discrete import Discrete, with_decays
 from ..schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
 from ..verify.sample_file import SampleFile
 from .output_files import whole_file
@@ -37,6 +37,9 @@ def write_run(
         "schedule": type(schedule).__name__,
         "parameters": parameters,
     } | settings
+    if isinstance(schedule, Discrete):
+        # A β near 1 has lost the digits of a small ᾱ. JSON has no infinity, so that is null.
+        run["decays"] = [None if np.isinf(d) else d for d in schedule.decays.tolist()]
     with whole_file(path) as partial, partial.open("wb") as file:
         np.savez(file, samples=samples, ts=ts, x0=x0, run=json.dumps(run))
 
@@ -56,7 +59,16 @@ def read_run(file: SampleFile) -> StoredRun | None:
         run = json.loads(str(text))
         if run["format"] == FORMAT:
             schedule = _CLASSES[run["schedule"]](**run["parameters"])
+            if "decays" in run:
+                schedule = _from_decays(run["decays"], schedule.betas)
             return StoredRun(schedule, str(run["solver"]), run["steps"])
-    except (KeyError, TypeError, json.JSONDecodeError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise ValueError(f"The run record in {file.path} is damaged. Simulate it again.") from None
     raise ValueError(f"{file.path} has format {run['format']!r}, which needs a newer vpsde.")
+
+
+def _from_decays(decays: list[float | None], betas: np.ndarray) -> Discrete:
+    table = with_decays(np.array([np.inf if d is None else d for d in decays], float))
+    if not np.allclose(table.betas, betas, rtol=1e-9, atol=0):
+        raise ValueError("The decays are not those of the betas.")
+    return table

@@ -118,7 +118,8 @@ def _read_config(path: Path) -> Config:
     if not isinstance(config, dict):
         raise ValueError(
             f"The file holds {reprlib.repr(config)}, which is not a scheduler config. "
-            "Pass the model's scheduler_config.json or, for a list of betas, use Discrete(betas)."
+            "Pass the model's scheduler_config.json or, for a list of betas, use Discrete(betas), "
+            "which is betas:FILE on the command line."
         )
     return config
 
