@@ -1,7 +1,7 @@
 """Whether a simulation, a set of samples, a noising function or a sampler follows the exact law."""
 
+from .add_noise import noising
 from .forward import moments, samples
-from .probe import noising
 from .report import Report
 from .reverse_time import sampler
 from .stand_in import ExactModel
