@@ -1,6 +1,7 @@
 """Files as people save them give the right numbers, or a message that names the cause."""
 
 import io
+import json
 import struct
 import zipfile
 from pathlib import Path
@@ -8,13 +9,18 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from test_cli import as_json, npy, scratch_folder, vpsde  # noqa: F401
+from test_cli import as_json, npy, vpsde
 
 from vpsde_jax import from_diffusers
 from vpsde_jax.cli.stored_run import read_run
 from vpsde_jax.verify.sample_file import SampleFile
 
 DDPM = np.linspace(1e-4, 0.02, 1000)
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def archive(member, content):
@@ -123,8 +129,8 @@ AMBIGUOUS_LISTS = [
     ("text", "message"),
     [
         *AMBIGUOUS_LISTS,
-        ("0\n0.0001\n0.02\n", "line 1, this 0 may be pandas' header"),
-        ("0.1\n0.2\n\n0.4\n", "line 2, an empty cell"),
+        ("0\n0.0001\n0.02\n", "line 1, may start with pandas' header"),
+        ("0.1\n0.2\n\n0.4\n", "line 2, has an empty cell"),
         ("0.1,#N/A,0.3", "spreadsheet error"),
         ("1,5\n", "decimal comma"),
     ],

@@ -7,15 +7,15 @@ import numpy as np
 
 from ..file_formats import naming_other_formats
 from ..verify.sample_file import SampleFile
-from .number_lists import parse_numbers
 
 MAX_BYTES = 64 * 2**20
-# What np.loadtxt would misread in a file, or refuse without the cause.
+_COMMENT = r"#(?!N/A|[A-Z/0]+[!?]).*"  # Spreadsheets' errors, such as #REF!, are not comments.
 _AMBIGUOUS = {
-    r'\A"?0"? *\n\s*\S': "this 0 may be pandas' header. Delete it, or write 0.0",
-    r'^ *"?-?\d+,\d+"? *$': "this is two columns or a decimal comma. Write one, with a point",
-    r'(^|[,;\t])"?#(N/A|[A-Z/0]+[!?])': "a cell holds a spreadsheet error. Give it a number",
-    r'^[^#\n]*\d"? *\n\s*\n *"?[-.\d]': "an empty cell or line follows. Fill it or delete it",
+    r'\A"?0"? *\n\s*\S': "may start with pandas' header, 0. Delete it, or write 0.0",
+    r"#[A-Z].*": "holds a spreadsheet error. Give that cell a number",
+    r"\[[^\[]*\[": "has nested lists, perhaps pairs. Give one flat list, or a .npy file",
+    r'(?<![^\s;"])-?\d+,\d+([\s;"]|, )': "may use a decimal comma. Write 1.5, or [1, 5] for two",
+    r'\A[,;]|[,;] *[,;]|""|\d(\t\t+|\n\s*\n *)[-.\d]': "has an empty cell. Fill it or delete it",
 }
 
 
@@ -26,16 +26,33 @@ def read_numbers(path: Path) -> np.ndarray:
         if path.suffix.lower() == ".npy":
             return SampleFile(path).whole()
         try:
-            return _from_text(path.read_text(encoding="utf-8-sig"))
+            return parse_numbers(path.read_text(encoding="utf-8-sig") + "\n", str(path))
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8, or as .npy.") from None
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
 
 
-def _from_text(text: str) -> np.ndarray:
+def parse_numbers(text: str, source: str) -> np.ndarray:
+    """One row, one column or one bracketed list, with # comments."""
+    text = re.sub(_COMMENT, "#", text)
     for pattern, cause in _AMBIGUOUS.items():
-        if found := re.search(pattern, text, re.MULTILINE):
+        if found := re.search(pattern, text):
             line = text.count("\n", 0, found.start()) + 1
-            raise ValueError(f"on line {line}, {cause}.")
-    return parse_numbers(re.sub(r"#.*", "", text))
+            raise ValueError(f"{source}, at line {line}, {cause}.")
+    text = text.replace("#", "").strip()
+    if text.startswith("[") and text.endswith("]"):
+        text = text[1:-1].replace("\n", " ")
+    lines = [line.strip().rstrip(",;") for line in text.splitlines()]
+    if not any(lines):
+        raise ValueError(f"{source} holds no numbers.")
+    separator = next((mark for mark in ";," if mark in text), None)
+    try:
+        table = np.loadtxt(lines, delimiter=separator, quotechar='"', ndmin=2)
+    except ValueError as error:
+        cause = str(error).partition(" at row")[0]
+        raise ValueError(
+            f"{source} is not one row or column of numbers: {cause}. Start a heading with #. "
+            "A diffusers config must be named *.json."
+        ) from None
+    if min(table.shape) > 1:
+        raise ValueError(f"{source} has {table.shape[1]} columns. Give the values alone.")
+    return table.ravel()

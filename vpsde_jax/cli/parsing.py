@@ -17,8 +17,7 @@ from ..schedules.discrete import MAX_ENTRIES, Discrete
 from ..schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
 from ..solver.exact import Exact
 from ..solver.solvers import Solver
-from .number_files import read_numbers
-from .number_lists import flattened, parse_numbers
+from .number_files import parse_numbers, read_numbers
 from .table_files import TABLES, read_presumed_betas, read_table
 
 
@@ -100,7 +99,7 @@ def parse_solver(name: str) -> Solver:
 def parse_array(text: str, option: str) -> np.ndarray:
     """One number, a list of numbers, or a file of them."""
     try:
-        return np.squeeze(parse_numbers(text))
+        return np.squeeze(parse_numbers(text, "it"))
     except ValueError as error:
         if not _is_file(text):
             raise ValueError(
@@ -111,7 +110,7 @@ def parse_array(text: str, option: str) -> np.ndarray:
 
 
 def parse_times(text: str) -> np.ndarray:
-    times = flattened(parse_array(text, "--ts"))
+    times = np.atleast_1d(parse_array(text, "--ts").squeeze())
     if times.ndim != 1:
         raise ValueError(f"--ts has shape {times.shape}. Give one row or one column of times.")
     return times

@@ -60,14 +60,14 @@ def read_run(file: SampleFile) -> StoredRun | None:
         if run["format"] == FORMAT:
             schedule = _CLASSES[run["schedule"]](**run["parameters"])
             if "decays" in run:
-                schedule = _from_decays(run["decays"], schedule.betas)
+                schedule = _from_decays(run["decays"], run["parameters"]["betas"])
             return StoredRun(schedule, str(run["solver"]), run["steps"])
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ValueError(f"The run record in {file.path} is damaged. Simulate it again.") from None
     raise ValueError(f"{file.path} has format {run['format']!r}, which needs a newer vpsde.")
 
 
-def _from_decays(decays: list[float | None], betas: np.ndarray) -> Discrete:
+def _from_decays(decays: list[float | None], betas: list[float]) -> Discrete:
     table = with_decays(np.array([np.inf if d is None else d for d in decays], float))
     if not np.allclose(table.betas, betas, rtol=1e-9, atol=0):
         raise ValueError("The decays are not those of the betas.")

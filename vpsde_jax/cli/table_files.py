@@ -7,7 +7,6 @@ import numpy as np
 
 from ..schedules.discrete import Discrete
 from .number_files import read_numbers
-from .number_lists import flattened
 
 # What a file holds, as it is written before the file's name.
 TABLES: dict[str, Callable[[np.ndarray], Discrete]] = {
@@ -17,7 +16,7 @@ TABLES: dict[str, Callable[[np.ndarray], Discrete]] = {
 
 
 def read_table(path: Path, build: Callable[[np.ndarray], Discrete]) -> Discrete:
-    values = flattened(read_numbers(path))
+    values = np.atleast_1d(read_numbers(path).squeeze())
     try:
         return build(values)
     except ValueError as error:
