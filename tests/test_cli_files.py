@@ -9,6 +9,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose, assert_array_equal
 from test_cli import as_json, npy, vpsde
 
 from vpsde_jax import from_diffusers
@@ -115,6 +116,8 @@ AMBIGUOUS_LISTS = [
     ("0.1,,0.3", "empty cell"),
     (",0.2,0.3", "empty cell"),
     ('0.1\n""\n0.3', "empty cell"),
+    ("0.1,\n,\n0.3,", "empty cell"),
+    ('"0.1" \n\n"0.3"', "empty cell"),
     ("0.1\t\t0.3", "empty cell"),
     (json.dumps([[0.5, 0.1], [1, 0.2]]), "nested lists"),
     (json.dumps([[0.5, 0.1], [1, 0.2]], indent=1), "nested lists"),
@@ -130,7 +133,7 @@ AMBIGUOUS_LISTS = [
     [
         *AMBIGUOUS_LISTS,
         ("0\n0.0001\n0.02\n", "line 1, may start with pandas' header"),
-        ("0.1\n0.2\n\n0.4\n", "line 2, has an empty cell"),
+        ("0.1\n0.2\n\n0.4\n", "line 2, is followed by an empty cell"),
         ("0.1,#N/A,0.3", "spreadsheet error"),
         ("1,5\n", "decimal comma"),
     ],

@@ -15,7 +15,8 @@ _AMBIGUOUS = {
     r"#[A-Z].*": "holds a spreadsheet error. Give that cell a number",
     r"\[[^\[]*\[": "has nested lists, perhaps pairs. Give one flat list, or a .npy file",
     r'(?<![^\s;"])-?\d+,\d+([\s;"]|, )': "may use a decimal comma. Write 1.5, or [1, 5] for two",
-    r'\A[,;]|[,;] *[,;]|""|\d(\t\t+|\n\s*\n *)[-.\d]': "has an empty cell. Fill it or delete it",
+    r'(?m)^ *[,;]|[,;] *[,;]|""|\d\t\t+[-.\d]': "has an empty cell. Fill it or delete it",
+    r'\d[" \t,;]*\n\s*\n[ \t"]*[-.\d]': "is followed by an empty cell or line. Fill or delete it",
 }
 
 
