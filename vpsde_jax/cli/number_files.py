@@ -16,6 +16,7 @@ _AMBIGUOUS = {
     r"\[[^\[]*\[": "has nested lists, perhaps pairs. Give one flat list, or a .npy file",
     r'(?<![^\s;"])-?\d+,\d+([\s;"]|, )': "may use a decimal comma. Write 1.5, or [1, 5] for two",
     r'(?m)^ *[,;]|[,;] *[,;]|""|\d\t\t+[-.\d]': "has an empty cell. Fill it or delete it",
+    r"[,;][^,;\n]+[,;] *\n\s*\Z": "ends in an empty cell. Fill it or delete it",
     r'\d[" \t,;]*\n\s*\n[ \t"]*[-.\d]': "is followed by an empty cell or line. Fill or delete it",
 }
 
