@@ -8,6 +8,8 @@ from hypothesis import settings
 os.environ["MPLBACKEND"] = "agg"
 # Test workers share one GPU, if there is one.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import vpsde_jax as vp
+from vpsde_jax.convergence import coupling
 
 LINEAR = vp.Linear()
 COUNTS = [16, 32, 64, 128, 256, 512]
@@ -86,7 +87,7 @@ def test_knots_inside_steps(key):
     [
         (LINEAR, diffrax.Euler(), [2, 4], None, "unstable"),
         (LINEAR, diffrax.Euler(), [10, 12, 14], None, "not yet asymptotic"),
-        (vp.Cosine(), diffrax.Euler(), [16, 32, 64], 0.9999, "unstable"),
+        (vp.Cosine(), diffrax.Euler(), [16, 32, 64], 0.9999, "not yet asymptotic"),
         (vp.Linear(0, 0), diffrax.Euler(), [4, 8], None, "at rounding"),
         (vp.Linear(1, 1), diffrax.ShARK(), [2000, 4000], 1e-3, "at rounding"),
         (vp.Cosine(), vp.Exact(), [4, 8], 1.0, "exact"),
@@ -163,3 +164,13 @@ def test_a_jump_in_beta_that_no_knot_names():
     found, expected = (vp.convergence.exact(s, diffrax.Heun(), [10, 50]) for s in (bent, same))
     assert_allclose(found.strong_error, expected.strong_error, 1e-8)
     assert_allclose(found.variance_error, expected.variance_error, 1e-8)
+
+
+def test_a_long_table_is_summed_a_bounded_number_of_times(monkeypatch):
+    calls, original = [], coupling._quadrature_error
+    monkeypatch.setattr(coupling, "_quadrature_error", lambda *a: calls.append(1) or original(*a))
+    table = vp.Discrete(np.full(100_000, 1e-5))
+    study = vp.convergence.exact(table, diffrax.Euler(), [8, 16])
+    rate = -1e5 * np.log1p(-1e-5)
+    assert_allclose(study.mean_error[0], (1 - rate / 16) ** 8 - np.exp(-rate / 2), 1e-9)
+    assert len(calls) <= 2 * 5

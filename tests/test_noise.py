@@ -51,7 +51,7 @@ def test_box_muller_is_accurate_to_its_precision(dtype, parts, rng, x64):
 
 
 def test_1e8_normals_are_normal_and_uncorrelated(key):
-    source = NoiseSource.of(jax.random.split(key, 1600), 64)
+    source = NoiseSource.of(jax.random.key_data(jax.random.split(key, 1600)), 64)
     edges = np.array([-5, -4, -3, -1, 0, 1, 3, 4, 5])
 
     @jax.jit

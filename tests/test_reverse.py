@@ -220,3 +220,14 @@ def test_bad_input_is_refused(call, message, key):
     )
     with pytest.raises(ValueError, match=message):
         call(run)
+
+
+def test_memory_grows_as_points_times_coordinates(key):
+    points, size = 2048, 400
+    data = vp.Mixture([1, 1], np.zeros((2, size)), [np.eye(size), 2 * np.eye(size)])
+
+    def denoised(key):
+        return data.predict_x0(LINEAR, data.sample(key, points), jnp.linspace(0, 1, points))
+
+    scratch = jax.jit(denoised).lower(key).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 50 * 4 * points * size

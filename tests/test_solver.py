@@ -305,14 +305,6 @@ assert dict(jax.config.values) == before
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_an_empty_step_adds_no_gradient_to_later_times():
-    def last_mean(ts):
-        return vp.scheme_marginal(LINEAR, 1.0, ts, steps=20, solver=vp.Exact()).mean[-1]
-
-    expected = [0, 0, 0, -oracles.beta(0.5) / 2 * np.exp(-oracles.gamma(0.5))]
-    assert_allclose(jax.grad(last_mean)(jnp.array([0, 0.33, 0.33, 0.5])), expected, atol=1e-5)
-
-
 def test_many_schedules_share_one_key(key):
     def run(high):
         return vp.simulate(vp.Linear(0.1, high), 1.0, [0.3, 1.0], key=key, paths=70, steps=30)

@@ -135,3 +135,18 @@ def test_narrow_modes_and_an_infinite_beta_at_the_start(key):
     assert vp.verify.sampler(
         ddim(fixed_stride=False), SD, corners, key=key, steps=1000, tolerance=0.1
     )
+
+
+def test_the_largest_error_is_the_largest(key):
+    def sample(model, x, steps):
+        return exact(model, x, steps) + 0.1 * (np.arange(len(x)) == 3)[:, None]
+
+    report = vp.verify.sampler(sample, LINEAR, GAUSSIAN, key=key, steps=40)
+    assert_allclose(report.rows[0]["largest_error"], 0.1 / 0.5, 1e-6)
+
+
+def test_small_errors_in_float64_have_an_order(key):
+    def sample(model, x, steps):
+        return exact(model, x, steps) + 1 / steps**3
+
+    assert_allclose(vp.verify.sampler(sample, LINEAR, key=key).order, 3, 0.01)

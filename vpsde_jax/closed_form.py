@@ -3,6 +3,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -33,19 +34,25 @@ class Gaussian(eqx.Module):
 
     def log_prob(self, x: Numbers) -> Float[Array, "..."]:
         """The log density of each element."""
-        deviation = self._deviation(x)
-        point = self.variance == 0
-        variance = jnp.where(point, 1, self.variance)
-        density = -(deviation**2 / variance + jnp.log(2 * jnp.pi * variance)) / 2
-        return jnp.where(point, jnp.where(deviation == 0, jnp.inf, -jnp.inf), density)
+        return _log_prob(self, as_real(x, "x", float_dtype(self.mean)))
 
     def score(self, x: Numbers) -> Float[Array, "..."]:
         """The derivative of `log_prob` in x."""
-        deviation = self._deviation(x)
-        return -deviation / jnp.where((self.variance == 0) & (deviation == 0), 1, self.variance)
+        return _score(self, as_real(x, "x", float_dtype(self.mean)))
 
-    def _deviation(self, x: Numbers) -> Float[Array, "..."]:
-        return jnp.subtract(as_real(x, "x", float_dtype(self.mean)), self.mean)
+
+@compiled
+def _log_prob(law: Gaussian, x: Array) -> Array:
+    deviation, point = x - law.mean, law.variance == 0
+    variance = jnp.where(point, 1, law.variance)
+    density = -(deviation**2 / variance + jnp.log(2 * jnp.pi * variance)) / 2
+    return jnp.where(point, jnp.where(deviation == 0, jnp.inf, -jnp.inf), density)
+
+
+@compiled
+def _score(law: Gaussian, x: Array) -> Array:
+    deviation = x - law.mean
+    return -deviation / jnp.where((law.variance == 0) & (deviation == 0), 1, law.variance)
 
 
 def as_shape(shape: int | tuple[int, ...]) -> tuple[int, ...]:
@@ -126,7 +133,9 @@ def _autocovariance(schedule: Schedule, s: Array, t: Array) -> Array:
 
 @compiled
 def _sample(law: Gaussian, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    noise = standard_normal(key, shape + jnp.shape(law.mean), float_dtype(law.mean))
+    noise = standard_normal(
+        jax.random.key_data(key), shape + jnp.shape(law.mean), float_dtype(law.mean)
+    )
     return law.mean + law.std * noise
 
 

@@ -1,12 +1,16 @@
 """`jit` for library code, whose cache must not show."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
+
+from .inputs import is_traced
+from .meshes import with_shardings_hidden
 
 Result = TypeVar("Result")
 
@@ -24,31 +28,51 @@ class UserCode(eqx.Module):
         return self
 
 
-def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
-    """`jax.jit` in which arrays are traced, all else is static, and `UserCode` is read afresh."""
+@contextlib.contextmanager
+def numpy_promotion() -> Iterator[None]:
+    """Promote ranks and types as usual. A caller's stricter rules are meant for their own code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
-    def specialise(structure: Any, static: tuple[Any, ...]) -> Callable[..., Result]:
-        def run(*arrays: Any) -> Result:
+
+def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
+    """`jax.jit` in which arrays are traced, all else is static, and `UserCode` is read afresh.
+
+    `options` go to XLA, unless the call is inside another trace.
+    """
+
+    def specialise(
+        structure: Any, static: tuple[Any, ...], has_user_code: bool, outermost: bool
+    ) -> Callable[..., Result]:
+        def with_static(*arrays: Any) -> Result:
             remaining = iter(arrays)
             leaves = [next(remaining) if held is None else held[1] for held in static]
             return function(*structure.unflatten(leaves))
 
+        @numpy_promotion()
+        def run(*arrays: Any) -> Result:
+            # A user's code was traced for the caller's kind of mesh axes, so it must keep them.
+            return with_shardings_hidden(with_static, arrays, gather=has_user_code)
+
         run.__name__ = function.__name__
-        return jax.jit(run)
+        return jax.jit(run, compiler_options=options if outermost else None)
 
     ours, theirs = (functools.lru_cache(kept)(specialise) for kept in (_KEPT, _KEPT_OF_USER_CODE))
 
     @functools.wraps(function)
     def call(*args: Any) -> Result:
         leaves, structure = jax.tree.flatten(args, _is_user_code)
-        cache = ours
-        if any(map(_is_user_code, leaves)):
+        if has_user_code := any(map(_is_user_code, leaves)):
             current = [leaf.as_of_now() if _is_user_code(leaf) else leaf for leaf in leaves]
             leaves, structure = jax.tree.flatten(structure.unflatten(current))
-            cache = theirs
         # The type tells 1 from 1.0 and True.
         static = tuple(None if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
-        return cache(structure, static)(*(_new_view(x) for x in leaves if isinstance(x, _ARRAYS)))
+        arrays = (_new_view(leaf) for leaf in leaves if isinstance(leaf, _ARRAYS))
+        cache = theirs if has_user_code else ours
+        jitted = cache(structure, static, has_user_code, bool(options) and not is_traced(leaves))
+        # A caller who steps through their own code should not wait for ours op by op.
+        with jax.disable_jit(False):
+            return jitted(*arrays)
 
     return call
 

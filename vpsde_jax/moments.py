@@ -12,12 +12,13 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from .inputs import MAX_PATHS, Numbers, as_count, as_key, is_traced
 from .schedules.base import Schedule
+from .solver.devices import call_on_devices, on_each_device
 from .solver.kernel import run_table
 from .solver.keys import PathKeys
-from .solver.simulate import on_each_device, prepare
+from .solver.simulate import prepare
 from .solver.solvers import Solver
 from .solver.table import StepTable
-from .solver.tuning import kernel_jit, tile_paths
+from .solver.tuning import compiled_kernel, tile_paths
 
 # Called with the work done so far and the work in all.
 Progress = Callable[[int, int], None]
@@ -80,8 +81,8 @@ def estimate_moments(
     chunk = tile_paths(-(-paths // len(devices)), len(means), size)
 
     def launch(first: int) -> Array:
-        start = keys._replace(first=np.uint32(first))
-        return _summarise(table, start, np.uint32(paths), chunk, size, devices)
+        start = keys.skip(np.uint32(first))
+        return call_on_devices(_summarise, devices, table, start, np.uint32(paths), chunk, size)
 
     total = Moments.empty()
     pending = launch(0)
@@ -99,7 +100,7 @@ def estimate_moments(
     return Moments(paths, mean, total.squares.reshape(means.shape))
 
 
-@kernel_jit("chunk", "size", "devices")
+@compiled_kernel
 def _summarise(
     table: StepTable,
     keys: PathKeys,

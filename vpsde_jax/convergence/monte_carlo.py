@@ -16,7 +16,7 @@ from ..solver.kernel import run_table
 from ..solver.keys import PathKeys
 from ..solver.solvers import Solver
 from ..solver.table import StepTable
-from ..solver.tuning import kernel_jit
+from ..solver.tuning import compiled_kernel
 from .coupling import Table, unrolled
 from .driver import Errors, as_counts, run_study
 from .study import Study
@@ -59,7 +59,7 @@ def sampled(
     return run_study(measure, schedule, solver, counts, x0, t, progress)
 
 
-@kernel_jit("paths")
+@compiled_kernel
 def _final_noise(table: Array, steps: Array, keys: PathKeys, paths: int) -> Float[Array, " paths"]:
     return run_table(
         StepTable(table[0], table[2:], steps[None]), jnp.zeros((1, 1)), keys, paths

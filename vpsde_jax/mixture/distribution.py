@@ -47,6 +47,7 @@ class Mixture(eqx.Module):
             raise ValueError(f"t must be one time, but has shape {t.shape}. Use jax.vmap for many.")
         return self.scaled(schedule.alpha(t), schedule.variance(t))
 
+    @compiled
     def scaled(self, alpha: Float[Any, ""], variance: Float[Any, ""]) -> "Mixture":
         """The law of α·x + √variance·ε."""
         own = self.cast(alpha.dtype)
@@ -107,9 +108,16 @@ class Mixture(eqx.Module):
 def _sample(mixture: Mixture, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     choice_key, noise_key = jax.random.split(key)
     chosen = jax.random.choice(choice_key, len(mixture.weights), shape, p=mixture.weights)
-    noise = standard_normal(noise_key, (*shape, mixture.means.shape[1]), mixture.means.dtype)
+    size = mixture.means.shape[1]
+    noise = standard_normal(
+        jax.random.key_data(noise_key), (chosen.size, size), mixture.means.dtype
+    )
     roots = jnp.linalg.cholesky(mixture.covariances)
-    return mixture.means[chosen] + (roots[chosen] * noise[..., None, :]).sum(axis=-1)
+
+    def draw(k: Array, noise: Array) -> Array:
+        return mixture.means[k] + (roots[k] * noise).sum(axis=-1)
+
+    return posterior.map_points(draw, size**2, chosen.ravel(), noise).reshape(*shape, size)
 
 
 def _require_shapes(weights: Any, means: Any, covariances: Any) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # coordinates. A long one is a list of one array.
 Vector = list[Float[Array, "..."]]
 _SHORT = 4
+_NUMBERS_AT_ONCE = 2**22
 
 
 class Predictions(NamedTuple):
@@ -130,7 +131,17 @@ def score(mixture: "Mixture", x: Array) -> Array:
 @compiled
 def predict(mixture: "Mixture", schedule: Schedule, x: Array, t: Array) -> Predictions:
     """The predictions at one time, or at one time for each point."""
-    mapped: Callable[..., Any] = functools.partial(predictions, mixture)
-    for _ in range(t.ndim):
-        mapped = jax.vmap(mapped)
-    return mapped(schedule.alpha(t), schedule.variance(t), x)
+    alpha, variance = schedule.alpha(t), schedule.variance(t)
+    if not t.ndim:
+        return predictions(mixture, alpha, variance, x)
+    rows = (alpha.ravel(), variance.ravel(), x.reshape(t.size, -1))
+    found = map_points(functools.partial(predictions, mixture), mixture.covariances.size, *rows)
+    return Predictions(*(values.reshape(x.shape) for values in found))
+
+
+def map_points(function: Callable[..., Any], numbers_each: int, *columns: Array) -> Any:
+    """`vmap` in batches, for a function that holds matrices for each point."""
+    batch = max(_NUMBERS_AT_ONCE // numbers_each, 1)
+    if len(columns[0]) <= batch:
+        return jax.vmap(function)(*columns)
+    return jax.lax.map(lambda row: function(*row), columns, batch_size=batch)

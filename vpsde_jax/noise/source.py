@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
+from ..compiling import numpy_promotion
 from .box_muller import box_muller
 from .philox import philox
 
@@ -36,13 +37,13 @@ class NoiseSource(NamedTuple):
     coordinates: UInt32[Array, "rows width"]
 
     @classmethod
-    def of(cls, keys: PRNGKeyArray, size: int) -> "NoiseSource":
+    def of(cls, keys: UInt32[Array, "*keys words"], size: int) -> "NoiseSource":
         """The lanes of `size` coordinates for each of the keys, key by key."""
         if size >= 2**32:
             raise ValueError(f"One key covers under 2³² coordinates, not {size:,}. Split the work.")
-        words = jnp.moveaxis(jax.random.key_data(keys), -1, 0)
-        coordinates = jnp.tile(jnp.arange(size, dtype=jnp.uint32), keys.size)
-        lanes = (to_lanes(jnp.repeat(word, size)) if keys.ndim else word for word in words)
+        words = jnp.moveaxis(keys, -1, 0)
+        coordinates = jnp.tile(jnp.arange(size, dtype=jnp.uint32), words[0].size)
+        lanes = (to_lanes(jnp.repeat(word, size)) if word.ndim else word for word in words)
         return cls(tuple(lanes), to_lanes(coordinates))
 
     def block(
@@ -90,7 +91,7 @@ def from_lanes(lanes: Array, count: int) -> Array:
 
 
 def standard_normal(
-    key: PRNGKeyArray,
+    key_words: UInt32[Array, " words"],
     shape: tuple[int, ...],
     dtype: Any,
     stream: int = Stream.SAMPLE,
@@ -99,19 +100,18 @@ def standard_normal(
     """One draw for each coordinate. By default it is independent of the paths from the same key."""
     size = math.prod(shape)
 
-    def draw(keys: PRNGKeyArray, number: Int[Array, ""]) -> Float[Array, "..."]:
+    @numpy_promotion()
+    def draw(keys: UInt32[Array, "*keys words"], number: Int[Array, ""]) -> Float[Array, "..."]:
         # The barrier stops XLA from redoing the work in the caller's layout.
         lanes = jax.lax.optimization_barrier(NoiseSource.of(keys, size).draw(stream, number, dtype))
-        return from_lanes(lanes, keys.size * size).reshape(keys.shape + shape)
+        return from_lanes(lanes, keys[..., 0].size * size).reshape(keys.shape[:-1] + shape)
 
     batchable = jax.custom_batching.custom_vmap(draw)
 
     @batchable.def_vmap
-    def join_lanes(
-        _: int, mapped: list[bool], keys: PRNGKeyArray, number: Array
-    ) -> tuple[Array, bool]:
+    def join_lanes(_: int, mapped: list[bool], keys: Array, number: Array) -> tuple[Array, bool]:
         if mapped[1]:
             return jax.vmap(draw, in_axes=(0 if mapped[0] else None, 0))(keys, number), True
         return batchable(keys, number), True
 
-    return batchable(key, jnp.asarray(number, jnp.int32))
+    return batchable(key_words, jnp.asarray(number, jnp.int32))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..meshes import with_invariant_inputs
 from ..numerics import epsilon
 from ..schedules.base import Schedule
 from .solvers import CustomStepper, Stepper
@@ -18,6 +19,7 @@ from .terms import Forward
 _PROBES = 127  # Numbers tried at each step. A prime, so that no shift of coordinates repeats them.
 
 
+@with_invariant_inputs
 def is_affine(
     schedule: Schedule,
     stepper: Stepper,

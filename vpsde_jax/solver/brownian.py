@@ -5,9 +5,10 @@ from typing import Any
 
 import diffrax
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from ..inputs import Numbers, as_finite, as_key, float_dtype, is_traced
 from ..noise.source import Stream, standard_normal
@@ -33,7 +34,8 @@ class GridBrownianPath(diffrax.AbstractBrownianPath):
 
     ts: Float[Array, " nodes"]
     shape: tuple[int, ...] = eqx.field(static=True)
-    key: PRNGKeyArray
+    # Not the key, which every step uses and `debug_key_reuse` would count as used up.
+    key_words: UInt32[Array, " words"]
     levy_area: Any = eqx.field(static=True)
 
     def __init__(
@@ -54,7 +56,7 @@ class GridBrownianPath(diffrax.AbstractBrownianPath):
             )
         self.ts = jnp.asarray(times)
         self.shape = tuple(shape)
-        self.key = as_key(key)
+        self.key_words = jax.random.key_data(as_key(key))
         self.levy_area = levy_area
 
     @property
@@ -91,4 +93,4 @@ class GridBrownianPath(diffrax.AbstractBrownianPath):
 
     def normal(self, stream: int, node: Int[Array, ""]) -> Float[Array, "..."]:
         """The standard normal of the step that ends at `ts[node]`. No step uses node 0."""
-        return standard_normal(self.key, self.shape, self.ts.dtype, stream, node)
+        return standard_normal(self.key_words, self.shape, self.ts.dtype, stream, node)

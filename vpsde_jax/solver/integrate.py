@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ..meshes import with_invariant_inputs
 from .brownian import GridBrownianPath
 from .grid import Grid
 from .solvers import Normals, Stepper
@@ -54,6 +55,7 @@ class _OnGrid(diffrax.AbstractItoSolver):
         return span, lambda stream: boost * path.normal(stream, end)
 
 
+@with_invariant_inputs
 def integrate_on_grid(
     process: Process,
     stepper: Stepper,

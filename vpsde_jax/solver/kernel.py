@@ -9,6 +9,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
 
+from ..compiling import numpy_promotion
+from ..meshes import empty_beside, varying_like
 from ..noise.source import BLOCK, NoiseSource, from_lanes
 from .keys import PathKeys
 from .sensitivity import path_tangents
@@ -39,9 +41,8 @@ def run_table(
 
     if tile == paths:
         return run_tile(keys)
-    return lax.fori_loop(
-        0, -(-paths // tile), fill_tile, lax.empty((paths, times, size), means.dtype)
-    )
+    output = varying_like(empty_beside(means, (paths, times, size)), table, means, keys)
+    return lax.fori_loop(0, -(-paths // tile), fill_tile, output)
 
 
 def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times *lanes"]:
@@ -85,7 +86,7 @@ def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times
         x = lax.fori_loop(first // width, last // width + 1, run_turn, x)
         return x, x
 
-    start = jnp.zeros(source.coordinates.shape, dtype)
+    start = varying_like(jnp.zeros(source.coordinates.shape, dtype), table, source)
     return lax.scan(run_to_save, start, (table.firsts, table.saves))[1]
 
 
@@ -107,6 +108,7 @@ def _share_draws(
 
 
 @functools.partial(run_table.defjvp, symbolic_zeros=True)
+@numpy_promotion()
 def _run_table_jvp(
     paths: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[Array, Array]:

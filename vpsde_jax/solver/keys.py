@@ -1,7 +1,8 @@
 """Each path's key, made only when the path is run."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,27 +12,31 @@ from jaxtyping import Array, PRNGKeyArray, UInt32
 from ..noise.source import from_lanes, to_lanes
 
 
-class PathKeys(NamedTuple):
-    """`jax.random.split(key, paths)[first:]`, for any number of paths."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PathKeys:
+    """The words of `jax.random.split(key, paths)[first:]`, for any number of paths."""
 
-    source: PRNGKeyArray  # The key itself or, if it cannot be split piecewise, all of its splits.
+    # The key's words or, if it cannot be split piecewise, those of all its splits.
+    source: UInt32[Any, "*paths words"]
     first: UInt32[Any, ""]
+    kind: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, key: PRNGKeyArray, paths: int) -> "PathKeys":
+        kind = jax.random.key_impl(key)
         # With these two exceptions, split(key, paths)[i] is fold_in(key, i).
-        piecewise = (
-            jax.config.values["jax_threefry_partitionable"]
-            and jax.random.key_impl(key) != "unsafe_rbg"
-        )
-        return cls(key if piecewise else jax.random.split(key, paths), np.zeros((), np.uint32))
+        piecewise = jax.config.jax_threefry_partitionable and kind != "unsafe_rbg"  # type: ignore[attr-defined]
+        source = key if piecewise else jax.random.split(jax.random.clone(key), paths)
+        return cls(jax.random.key_data(source), np.zeros((), np.uint32), kind)
 
-    def skip(self, count: Array | int) -> "PathKeys":
-        return PathKeys(self.source, self.first + jnp.asarray(count, jnp.uint32))
+    def skip(self, count: Any) -> "PathKeys":
+        return dataclasses.replace(self, first=self.first + count)
 
-    def take(self, count: int) -> PRNGKeyArray:
+    def take(self, count: int) -> UInt32[Array, "count words"]:
         numbers = self.first + jnp.arange(count, dtype=jnp.uint32)
-        if self.source.ndim:
+        if self.source.ndim > 1:
             return self.source[numbers]
-        fold_in = jax.vmap(jax.vmap(functools.partial(jax.random.fold_in, self.source)))
-        return from_lanes(fold_in(to_lanes(numbers)), count)
+        key = jax.random.wrap_key_data(self.source, impl=self.kind)
+        fold_in = jax.vmap(jax.vmap(functools.partial(jax.random.fold_in, key)))
+        return jax.random.key_data(from_lanes(fold_in(to_lanes(numbers)), count))

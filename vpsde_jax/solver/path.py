@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from ..compiling import compiled
 from ..inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced
 from ..memory import require_memory
+from ..meshes import with_invariant_inputs
 from ..noise.source import Stream
 from ..numerics import nan_unless, safe_sqrt
 from ..schedules.base import Schedule, as_save_times
@@ -128,6 +129,7 @@ def _solve_path(
     )
 
 
+@with_invariant_inputs
 def _integrate_adaptively(
     schedule: Schedule,
     x: Array,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from ..meshes import varying_like
 from .tuning import serial_run_length
 
 
@@ -35,7 +36,9 @@ def solve_recurrence(growth: Float[Array, " n"], source: Float[Array, " n"]) -> 
         jnp.pad(x, (0, -length % short)).reshape(-1, short).T for x in (growth, source)
     )
     count = growth.shape[1]
-    nothing = _Run(*(jnp.full(count, value, growth.dtype) for value in (0, 1, 0)))
+    nothing = _Run(
+        *(varying_like(jnp.full(count, value, growth.dtype), growth, source) for value in (0, 1, 0))
+    )
 
     def extend(run: _Run, step: _Run) -> tuple[_Run, _Run]:
         return (run.then(step),) * 2

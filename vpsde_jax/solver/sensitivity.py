@@ -9,8 +9,9 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, UInt32
 
+from ..meshes import varying_like
 from ..noise.source import NoiseSource
 from .recurrence import solve_recurrence
 from .table import StepTable
@@ -21,7 +22,7 @@ def path_tangents(
     table: StepTable,
     growth_dot: Float[Array, " rows"],
     noise_dot: Float[Array, "streams rows"],
-    keys: PRNGKeyArray,
+    keys: UInt32[Array, "paths words"],
     paths: Float[Array, "paths times size"],
 ) -> Float[Array, "paths times size"]:
     """How `paths`, which start from zero, move when the table does."""
@@ -41,7 +42,7 @@ def path_tangents(
         tangent = carry * tangent + source
         return tangent, tangent
 
-    _, tangents = lax.scan(propagate, jnp.zeros_like(states[0]), (carries, sources))
+    _, tangents = lax.scan(propagate, jnp.zeros_like(sources[0]), (carries, sources))
     return tangents.reshape(times, count, size).swapaxes(0, 1)
 
 
@@ -85,5 +86,7 @@ def _weighted_noise(
         )
         return sums.at[segment].add(total, mode="promise_in_bounds"), None
 
-    sums = jnp.zeros((times, source.coordinates.size), weights.dtype)
+    sums = varying_like(
+        jnp.zeros((times, source.coordinates.size), weights.dtype), weights, source, saves
+    )
     return lax.scan(add_turn, sums, (segments, numbers, turn_weights.swapaxes(0, 1)))[0]

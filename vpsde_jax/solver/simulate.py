@@ -1,13 +1,12 @@
 """Many paths at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from ..compiling import compiled
@@ -23,6 +22,7 @@ from ..inputs import (
 from ..memory import require_memory
 from ..numerics import nan_unless, safe_sqrt
 from ..schedules.base import Schedule, as_save_times
+from .devices import call_on_devices, on_each_device
 from .kernel import run_table
 from .keys import PathKeys
 from .resolution import require_resolved, unresolved
@@ -30,9 +30,7 @@ from .scheme import make_scheme, require_law
 from .solvers import Solver, Stepper, as_one_step_stepper
 from .stability import blow_up_error
 from .table import StepTable
-from .tuning import kernel_jit
-
-_AXIS = "paths"
+from .tuning import compiled_kernel
 
 
 class Plan(NamedTuple):
@@ -75,9 +73,10 @@ def run_plan(
     table, means, _ = plan
     remedy = "Use fewer paths or times, or estimate_moments, which keeps no paths."
     require_memory((paths, *means.shape), means.dtype, remedy, shards)
-    return _simulate(
-        table, means, PathKeys.of(key, paths), paths, None if devices is None else tuple(devices)
-    )
+    inputs = (table, means, PathKeys.of(key, paths), paths)
+    if devices is None:
+        return _simulate(*inputs, None)
+    return call_on_devices(_simulate, tuple(devices), *inputs)
 
 
 def prepare(
@@ -104,24 +103,6 @@ def prepare(
     return plan
 
 
-def on_each_device(
-    function: Callable[[Any, PathKeys], Array], paths: int, devices: tuple[Any, ...], gather: bool
-) -> Callable[[Any, PathKeys], Array]:
-    """Give each device the keys of its own `paths` paths. Shard the results, or give all to all."""
-
-    def on_one(shared: Any, keys: PathKeys) -> Array:
-        result = function(shared, keys.skip(jax.lax.axis_index(_AXIS).astype(jnp.uint32) * paths))
-        return jax.lax.all_gather(result, _AXIS) if gather else result
-
-    return jax.shard_map(
-        on_one,
-        mesh=Mesh(np.array(devices), (_AXIS,)),
-        in_specs=PartitionSpec(),
-        out_specs=PartitionSpec(None if gather else _AXIS),
-        check_vma=False,
-    )
-
-
 @compiled
 def _prepare(
     schedule: Schedule, stepper: Stepper, x0: Array, ts: Array, steps: int, stable_only: bool
@@ -138,7 +119,7 @@ def _prepare(
     return Plan(scheme.table, means, scales), flags
 
 
-@kernel_jit("paths", "devices")
+@compiled_kernel
 def _simulate(
     table: StepTable, means: Array, keys: PathKeys, paths: int, devices: tuple[Any, ...] | None
 ) -> Array:

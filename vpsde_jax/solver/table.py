@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from ..meshes import with_invariant_inputs
 from ..numerics import epsilon, nan_unless, safe_sqrt
 from ..schedules.base import Schedule
 from .solvers import CustomStepper, Stepper
@@ -59,6 +60,7 @@ def start_coefficients(schedule: Schedule, dtype: Any) -> Float[Array, "2"]:
     return jnp.stack([jnp.expm1(-gamma), safe_sqrt(-jnp.expm1(-2 * gamma))])
 
 
+@with_invariant_inputs
 def read_steps(
     schedule: Schedule, stepper: Stepper, starts: Float[Array, " n"], ends: Float[Array, " n"]
 ) -> Steps:

@@ -1,13 +1,11 @@
 """How the kernel divides its work. No choice here changes a path by more than rounding."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
-from ..inputs import is_traced
+from ..compiling import Result, compiled
 from ..noise.source import BLOCK
 
 
@@ -15,22 +13,9 @@ def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def kernel_jit(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`jax.jit`, using AVX-512 where the CPU has it. XLA stops at 256 bits unless it is asked."""
-
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        nested = jax.jit(function, static_argnames=static)
-        options = {"xla_cpu_prefer_vector_width": 512}
-        outermost = jax.jit(function, static_argnames=static, compiler_options=options)
-
-        @functools.wraps(function)
-        def call(*args: Any) -> Any:
-            # Only the outermost jit may have options.
-            return (nested if is_traced(args) else outermost)(*args)
-
-        return call
-
-    return decorate
+def compiled_kernel(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`compiled`, using AVX-512 where the CPU has it. XLA stops at 256 bits unless it is asked."""
+    return compiled(function, xla_cpu_prefer_vector_width=512)
 
 
 def rows_per_turn(rows: int, saves: int, lanes: int) -> int:

@@ -11,13 +11,14 @@ from .report import Report
 
 POINTS = 2048
 _OUTLIER = 10  # How many tolerances a single point may be off.
-_FLOAT32_ROUNDING = 1e-5
+_ROUNDINGS = 80  # What a sampler's steps add up to, in units of its result's spacing.
 
 
 def judge_points(
     distances: Float[np.ndarray, "2 counts points"],
     counts: list[int],
     tolerance: float,
+    spacing: float,
     settings: dict[str, Any],
 ) -> Report:
     """`distances` holds each point's error at its end, and at its start."""
@@ -25,8 +26,8 @@ def judge_points(
     # Between two modes the flow magnifies any error, so a point is stray only if it is by both.
     strays = distances.min(axis=0).max(axis=1)
     nothing = np.zeros(len(counts))
-    order = estimate_order(np.array(counts), errors, nothing, _FLOAT32_ROUNDING, nothing > 0)
-    columns = (counts, errors, strays, np.append(np.nan, order.local).round(2))
+    order = estimate_order(np.array(counts), errors, nothing, max(_ROUNDINGS * spacing, 1e-10), nothing > 0)
+    columns = (counts, errors, distances[0].max(axis=1), np.append(np.nan, order.local).round(2))
     rows = [
         dict(zip(("steps", "mean_error", "largest_error", "order"), row, strict=True))
         for row in zip(*columns, strict=True)

@@ -20,6 +20,7 @@ from ..mixture.distribution import Mixture
 from ..reverse.reference import exact_flow
 from ..schedules.base import Schedule, as_schedule
 from ..schedules.discrete import Discrete
+from .law import spacing_of
 from .modes import judge_modes
 from .points import POINTS, judge_points
 from .report import Report, run_settings
@@ -119,7 +120,7 @@ def sampler(
         distances = [
             _distances(ends, starts, schedule, data, t_start, t_end, unit) for ends in results
         ]
-        report = judge_points(np.stack(distances, axis=1), counts, tolerance, settings)
+        report = judge_points(np.stack(distances, axis=1), counts, tolerance, spacing_of(results[0].dtype), settings)
     mean, std = start_error(schedule, data, t_start, t_end, stochastic) / unit
     note = (
         f"Not judged: starting from N(0, 1) would also move the mean by {mean:.2g}σ and the std by "
