@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float
 
-from .evidence import Evidence, spread
+from .evidence import Evidence, evenly_spaced
 from .findings import Allowance, Finding, worst_of
 from .law import Law
 from .scores import correlation_score, count_score, product_score, std_score
@@ -20,18 +20,18 @@ def dependence_findings(
 ) -> Iterator[Finding]:
     law = evidence.law
     noisy = np.flatnonzero(law.std > 0)
-    if len(evidence.wide) < 3 or not noisy.size:
+    if len(evidence.first_paths) < 3 or not noisy.size:
         return
-    times = noisy[spread(len(noisy), _MOST_TIMES)]
+    times = noisy[evenly_spaced(len(noisy), _MOST_TIMES)]
     yield _repeats(evidence, noisy)
     if law.mean.shape[1] > 1:
         yield _coordinate_pairs(evidence, times)
-        yield _lags(evidence.wide, "coordinates", law, allowed, times)
+        yield _lags(evidence.first_paths, "coordinates", law, allowed, times)
         yield _shared_noise(evidence, allowed)
-    yield _lags(evidence.tall, "paths", law, allowed, times)
-    if (columns := evidence.tall.shape[2]) > 1:
+    yield _lags(evidence.path_series, "paths", law, allowed, times)
+    if (columns := evidence.path_series.shape[2]) > 1:
         # The sum shows noise shared by different coordinates of different paths.
-        sums = evidence.tall.sum(axis=2, keepdims=True) / columns**0.5
+        sums = evidence.path_series.sum(axis=2, keepdims=True) / columns**0.5
         yield _lags(sums, "paths", law, allowed, times)
     if trajectories:
         yield from _between_times(evidence, allowed)
@@ -56,7 +56,7 @@ def _coordinate_pairs(evidence: Evidence, times: np.ndarray) -> Finding:
     law = evidence.law
     columns = np.arange(min(law.mean.shape[1], _MOST_COLUMNS))
     paths = max(_PAIR_PRODUCTS // (len(columns) ** 2 * len(times)), 128)
-    head = evidence.wide[:paths, :, : len(columns)]
+    head = evidence.first_paths[:paths, :, : len(columns)]
     pairs = [_closest_pair(_centred(head[:, time])) for time in times]
     worst = int(np.argmax([abs(correlation) for correlation, _, _ in pairs]))
     correlation, first, second = pairs[worst]
@@ -88,8 +88,10 @@ def _lags(
         spectrum = np.fft.rfft(_centred(head[:, time]), padded, axis)
         power = (spectrum.real**2 + spectrum.imag**2).sum(axis=1 - axis, dtype=np.float64)
         products = np.fft.irfft(power, padded)[:length]
+        if along == "coordinates":
+            return products[1:]
         # Centring over paths makes them slightly anticorrelated. This undoes that.
-        return products[1:] + (axis == 0) * overlaps * products[0] / (paths * (paths - 1))
+        return products[1:] + overlaps * products[0] / (paths * (paths - 1))
 
     products = np.stack([lagged_products(time) for time in times])
     # The score rises with the sum and falls with the terms, so rank cheaply and score the worst.
@@ -122,7 +124,7 @@ def _shared_noise(evidence: Evidence, allowed: Allowance) -> Finding:
 
 def _between_times(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
     """The noise that enters between saves must have the right size, and be independent."""
-    law, z = evidence.law, _centred(evidence.wide)
+    law, z = evidence.law, _centred(evidence.first_paths)
     paths, _, size = z.shape
     signal = np.where(law.std > 0, law.gain / law.scale[:, 0], np.inf)
     kept = np.append(0, signal[1:] / signal[:-1])

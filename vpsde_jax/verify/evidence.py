@@ -38,14 +38,14 @@ class Evidence:
         self.histogram: Int[np.ndarray, "times bins"] = np.zeros((times, len(EDGES) + 1), int)
         # The index and value of the first NaN or infinity. Nothing after it is read.
         self.non_finite: tuple[tuple[int, ...], float] | None = None
-        self.hashed_columns = spread(size, _HASHED_COLUMNS)
+        self.hashed_columns = evenly_spaced(size, _HASHED_COLUMNS)
         self._multipliers = np.random.default_rng(0).integers(
             2**64, size=times * len(self.hashed_columns), dtype=np.uint64
         )
 
         # Dependence between coordinates needs whole paths, and between paths, long columns.
         tall_paths = min(paths, head_paths(times))
-        tall_columns = spread(size, max(CHUNK_NUMBERS // (tall_paths * times), 1))
+        tall_columns = evenly_spaced(size, max(CHUNK_NUMBERS // (tall_paths * times), 1))
         wide, tall, hashes = [], [], []
         for chunk in chunks:
             start = self.moments.count
@@ -58,8 +58,8 @@ class Evidence:
             wide.append(z[: max(head_paths(times * size) - start, 0)].astype(np.float32))
             tall.append(z[: max(tall_paths - start, 0), :, tall_columns].astype(np.float32))
             hashes.append(self._hash(z[: max(HEAD_NUMBERS - start, 0)]))
-        self.wide: Float[np.ndarray, "paths times size"] = np.concatenate(wide)
-        self.tall: Float[np.ndarray, "paths times columns"] = np.concatenate(tall)
+        self.first_paths: Float[np.ndarray, "paths times size"] = np.concatenate(wide)
+        self.path_series: Float[np.ndarray, "paths times columns"] = np.concatenate(tall)
         self.hashes: UInt64[np.ndarray, " paths"] = np.concatenate(hashes)
 
     def _count(self, z: Float[np.ndarray, "paths times size"]) -> None:
@@ -76,6 +76,9 @@ class Evidence:
         return rows.astype(np.float32).view(np.uint32).astype(np.uint64) @ self._multipliers
 
 
-def spread(length: int, most: int) -> Int[np.ndarray, " n"]:
+def evenly_spaced(length: int, most: int) -> Int[np.ndarray, " n"]:
     """Up to `most` evenly spaced indices below `length`."""
     return np.linspace(0, length - 1, min(length, most)).round().astype(int)
+
+
+spread = evenly_spaced  # The name that probe.py imports.

@@ -59,7 +59,11 @@ def moments(
     _require_concrete(schedule, x0, ts, key)
     key, paths = as_key(key), as_count(paths, "paths", MAX_PATHS)
     standard = Standard(
-        float(tolerance), float(false_alarm), trajectories=True, sharp=True, same_rounding=True
+        float(tolerance),
+        float(false_alarm),
+        trajectories=True,
+        against_scheme=True,
+        own_simulation=True,
     )
     x0 = as_state(DEFAULT_X0 if x0 is None else x0)
     times = _times(schedule, default_times(schedule) if ts is None else ts)
@@ -124,7 +128,10 @@ def samples(
     if solver is not None and steps is None:
         raise ValueError("A scheme's law depends on its number of steps. Pass steps with solver.")
     standard = Standard(
-        float(tolerance), float(false_alarm), trajectories=trajectories, sharp=steps is not None
+        float(tolerance),
+        float(false_alarm),
+        trajectories=trajectories,
+        against_scheme=steps is not None,
     )
     x0, times = as_state(x0, dtype=np.float64), _times(schedule, ts)
     if not isinstance(samples, SampleFile):

@@ -113,14 +113,15 @@ def _shape(evidence: Evidence, allowed: Allowance) -> Finding:
 
     # Rounding can carry a sample across an edge.
     blur = evidence.rounding[:, None] + evidence.spacing * (1 + np.abs(EDGES[0]))
-    shift, narrow, wide = allowed.mean, np.maximum(1 - allowed.std, 1e-9), 1 + allowed.std
+    shift, least_std, most_std = allowed.mean, np.maximum(1 - allowed.std, 1e-9), 1 + allowed.std
     lows, highs = (
-        [ndtr((EDGES + side * (shift + blur)) / s) for s in (narrow, wide)] for side in (-1, 1)
+        [ndtr((EDGES + side * (shift + blur)) / s) for s in (least_std, most_std)]
+        for side in (-1, 1)
     )
-    least_inside = ndtr((radii - blur - shift) / wide) - ndtr((blur - radii - shift) / wide)
+    least_inside = ndtr((radii - blur - shift) / most_std) - ndtr((blur - radii - shift) / most_std)
     least_inside = np.where(radii - blur > shift, least_inside, 0)
     low = np.concatenate([np.minimum(*lows), least_inside], axis=1)
-    high = np.concatenate([np.maximum(*highs), 2 * ndtr((radii + blur) / narrow) - 1], axis=1)
+    high = np.concatenate([np.maximum(*highs), 2 * ndtr((radii + blur) / least_std) - 1], axis=1)
 
     def describe(time: int, column: int) -> str:
         share = hits[time, column] / total

@@ -24,6 +24,9 @@ def moment_rows(evidence: Evidence, exact: Law) -> list[Row]:
 
     z = z_scores(law)
     direct_z, bias = (z, z) if law is exact else (z_scores(exact), law.bias(exact).round(4))
+    unused = {"scheme", "bias", "closed_form_z"} if law is exact else set()
+    if not law.shape:
+        unused.add("coordinate")
     rows = []
     for time, t in enumerate(law.times):
         for kind, (quantity, observed) in enumerate({"mean": means, "variance": variances}.items()):
@@ -42,8 +45,5 @@ def moment_rows(evidence: Evidence, exact: Law) -> list[Row]:
                 "bias": bias[kind, time, flat],
                 "closed_form_z": direct_z[kind, time, flat],
             }
-            unused = ["scheme", "bias", "closed_form_z"] * (law is exact) + ["coordinate"] * (
-                not law.shape
-            )
             rows.append({name: value for name, value in row.items() if name not in unused})
     return rows

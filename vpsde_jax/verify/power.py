@@ -54,7 +54,7 @@ def largest_rms_error(moments: Moments) -> float:
     )
 
 
-def paths_needed(moments: Moments, critical: float, tolerance: float, exact: bool) -> int:
+def paths_needed(moments: Moments, critical: float, tolerance: float, against_scheme: bool) -> int:
     """About how many paths would settle it, given the errors that are already evident."""
     count, size = moments.count, moments.mean.shape[1]
     gap = tolerance
@@ -62,14 +62,14 @@ def paths_needed(moments: Moments, critical: float, tolerance: float, exact: boo
         a = (_Z_99 + critical_score(_INCONCLUSIVE, 2 * len(moments.mean))) ** 2 / size
         reach = math.sqrt(2 * a + math.sqrt(4 * a**2 + 2 * a))
     else:
-        # A sharp pass does not depend on the next sample's noise. Any other must allow for it.
-        margin = _Z_99 if exact else critical_score(_INCONCLUSIVE, 2 * moments.mean.size)
+        # Against a scheme, a pass does not depend on the next sample's noise. Any other does.
+        margin = _Z_99 if against_scheme else critical_score(_INCONCLUSIVE, 2 * moments.mean.size)
         reach = (critical + margin) * (1 + tolerance)
-        if not exact and count > 1:
+        if not against_scheme and count > 1:
             # A std's estimate is √2 times as precise as a mean's.
             for errors, precision in ((moments.mean, 1), (np.sqrt(moments.variance) - 1, 2**0.5)):
                 evident = max(np.abs(errors).max() - 2 / (precision * math.sqrt(count)), 0)
                 gap = min(gap, precision * max(abs(tolerance - evident), tolerance / 20))
-    needed = max((reach / gap) ** 2, count * (1.1 if exact else 2), 10)
+    needed = max((reach / gap) ** 2, count * (1.1 if against_scheme else 2), 10)
     unit = 10 ** (int(math.log10(needed)) - 1)
     return math.ceil(needed / unit) * unit

@@ -19,8 +19,8 @@ def critical_score(false_alarm: float, tests: int) -> float:
 
 def wilson_hilferty(ratio: Values, freedom: float) -> Values:
     """The approximate z of a sample variance that is `ratio` times the true one."""
-    spread = 2 / (9 * freedom)
-    return (ratio ** (1 / 3) - 1 + spread) / spread**0.5
+    variance = 2 / (9 * freedom)  # Of the ratio's cube root.
+    return (ratio ** (1 / 3) - 1 + variance) / variance**0.5
 
 
 def variance_z(ratio: Values, freedom: float) -> Values:
@@ -37,8 +37,8 @@ def variance_z(ratio: Values, freedom: float) -> Values:
 def variance_ratio(z: float, freedom: float) -> float:
     """The inverse of `variance_z`."""
     if freedom >= _MANY:
-        spread = 2 / (9 * freedom)
-        return (1 - spread + z * spread**0.5) ** 3
+        variance = 2 / (9 * freedom)
+        return (1 - variance + z * variance**0.5) ** 3
     invert = special.gammainccinv if z > 0 else special.gammaincinv
     return 2 * invert(freedom / 2, special.ndtr(-abs(z))) / freedom
 

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
+
 from ..inputs import as_fraction
 from ..moments import Moments
 from . import power
@@ -27,10 +29,10 @@ class Standard:
     tolerance: float
     false_alarm: float
     trajectories: bool = False
-    # Whether they should follow the law exactly, where otherwise within tolerance will do.
-    sharp: bool = False
-    # Whether the law's mean is the very float that they were built on.
-    same_rounding: bool = False
+    # Whether they should follow a scheme's law exactly, or else the closed form within tolerance.
+    against_scheme: bool = False
+    # Whether this package made them: its bias is checked, and the law's mean is rounded as theirs.
+    own_simulation: bool = False
 
     def __post_init__(self) -> None:
         as_fraction(self.tolerance, "tolerance")
@@ -86,7 +88,7 @@ def _with_tests(report: Report, evidence: Evidence, standard: Standard) -> Repor
     failures += [f for f in rest if f.fails(rest_alarm)]
     if not failures:
         return report
-    against = " with the scheme's law" if standard.sharp else ""
+    against = " with the scheme's law" if standard.against_scheme else ""
     message = f"Mismatch{against}: {failures[0].message}."
     return dataclasses.replace(report, cause=failures[0].cause, message=message)
 
@@ -100,14 +102,14 @@ def _pass_if_enough(report: Report, evidence: Evidence, standard: Standard) -> R
         reach = math.inf
     elif _pools(law):
         reach = power.largest_rms_error(moments)
-    elif standard.sharp:
+    elif standard.against_scheme:
         reach = max(report.detectable.values())
     else:
         reach = power.largest_error(moments, critical, standard.tolerance)
     if reach <= standard.tolerance:
         message = _pass_message(count, standard, _pools(law))
         return dataclasses.replace(report, verdict="pass", message=message)
-    needed = power.paths_needed(moments, critical, standard.tolerance, standard.sharp)
+    needed = power.paths_needed(moments, critical, standard.tolerance, standard.against_scheme)
     message = (
         f"Nothing failed, but {count:,} paths are too few to rule out an error of "
         f"{standard.tolerance:g}σ. Use about {needed:,}."
@@ -121,12 +123,13 @@ def _pools(law: Law) -> bool:
 
 def _allowance(evidence: Evidence, standard: Standard) -> Allowance:
     rounding = evidence.rounding[:, None]
-    error = _LAW_ROUNDING if standard.sharp else standard.tolerance
-    return Allowance(error + rounding * (not standard.same_rounding), error + rounding**2 / 8)
+    error = _LAW_ROUNDING if standard.against_scheme else standard.tolerance
+    mean_rounding = np.zeros_like(rounding) if standard.own_simulation else rounding
+    return Allowance(error + mean_rounding, error + rounding**2 / 8)
 
 
 def _pass_message(count: int, standard: Standard, pooled: bool) -> str:
-    if standard.sharp:
+    if standard.against_scheme:
         return f"{count:,} paths follow the scheme's exact law."
     where = "in root mean square over the coordinates" if pooled else "in every coordinate"
     within = f"within {standard.tolerance:g}σ of the closed form"
