@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float
 
-from .evidence import Evidence, evenly_spaced
+from .evidence import Evidence, evenly_spaced, hashed_columns
 from .findings import Allowance, Finding, worst_of
 from .law import Law
 from .scores import correlation_score, count_score, product_score, std_score
@@ -43,7 +43,7 @@ def _repeats(evidence: Evidence, times: np.ndarray) -> Finding:
     # time's worth of randomness counts, because all times may share one ε.
     grain = 4 * evidence.coarse_spacing
     per_value = np.minimum(
-        grain * (1 + np.abs(law.mean / law.scale)[:, evidence.hashed_columns]), 1
+        grain * (1 + np.abs(law.mean / law.scale)[:, hashed_columns(law.mean.shape[1])]), 1
     )
     chance = per_value[times].prod(axis=1).min() + 2.0**-32
     repeats = np.count_nonzero(np.diff(np.sort(evidence.hashes)) == 0)

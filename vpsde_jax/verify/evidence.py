@@ -1,6 +1,8 @@
 """One pass over the samples, keeping a bounded summary of them."""
 
+import dataclasses
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int, UInt64
@@ -21,59 +23,100 @@ def head_paths(numbers_per_path: int) -> int:
     return max(HEAD_NUMBERS // numbers_per_path, 8)
 
 
+class NonFinite(NamedTuple):
+    """The first NaN or infinity in the samples. Nothing after it is read."""
+
+    law: Law
+    index: tuple[int, ...]
+    value: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Evidence:
     """What the tests need to know about samples, standardised by `law`."""
 
-    def __init__(self, law: Law, paths: int, spacing: float, chunks: Iterable[np.ndarray]):
-        times, size = law.mean.shape
-        self.law = law
-        self.spacing = spacing  # Of the samples' floating-point type, relative.
-        # The same, allowing that they may have been computed in float32 and stored wider.
-        self.coarse_spacing = max(spacing, float(np.finfo(np.float32).eps))
-        # At each time, the spacing near the mean, in stds.
-        self.rounding = spacing * np.abs(law.mean / law.scale).max(axis=1)
-        self.moments = Moments.empty()
-        # Of each path's sum over coordinates, over √size.
-        self.sum_moments = Moments.empty()
-        self.histogram: Int[np.ndarray, "times bins"] = np.zeros((times, len(EDGES) + 1), int)
-        # The index and value of the first NaN or infinity. Nothing after it is read.
-        self.non_finite: tuple[tuple[int, ...], float] | None = None
-        self.hashed_columns = evenly_spaced(size, _HASHED_COLUMNS)
-        self._multipliers = np.random.default_rng(0).integers(
-            2**64, size=times * len(self.hashed_columns), dtype=np.uint64
-        )
+    law: Law
+    spacing: float  # Of the samples' floating-point type, relative.
+    moments: Moments
+    sum_moments: Moments  # Of each path's sum over coordinates, over √size.
+    histogram: Int[np.ndarray, "times bins"]
+    # Dependence between coordinates needs whole paths, and between paths, long columns.
+    first_paths: Float[np.ndarray, "paths times size"]
+    path_series: Float[np.ndarray, "paths times columns"]
+    hashes: UInt64[np.ndarray, " paths"]
 
-        # Dependence between coordinates needs whole paths, and between paths, long columns.
-        tall_paths = min(paths, head_paths(times))
-        tall_columns = evenly_spaced(size, max(CHUNK_NUMBERS // (tall_paths * times), 1))
-        wide, tall, hashes = [], [], []
-        for chunk in chunks:
-            start = self.moments.count
-            if not (finite := np.isfinite(chunk)).all():
-                path, *rest = first_index(~finite)
-                self.non_finite = (start + path, *rest), float(chunk[(path, *rest)])
-                return
-            z = (chunk.reshape(-1, times, size).astype(np.float64) - law.mean) / law.scale
-            self._count(z)
-            wide.append(z[: max(head_paths(times * size) - start, 0)].astype(np.float32))
-            tall.append(z[: max(tall_paths - start, 0), :, tall_columns].astype(np.float32))
-            hashes.append(self._hash(z[: max(HEAD_NUMBERS - start, 0)]))
-        self.first_paths: Float[np.ndarray, "paths times size"] = np.concatenate(wide)
-        self.path_series: Float[np.ndarray, "paths times columns"] = np.concatenate(tall)
-        self.hashes: UInt64[np.ndarray, " paths"] = np.concatenate(hashes)
+    @property
+    def coarse_spacing(self) -> float:
+        """The spacing, allowing that the samples were computed in float32 and stored wider."""
+        return max(self.spacing, float(np.finfo(np.float32).eps))
 
-    def _count(self, z: Float[np.ndarray, "paths times size"]) -> None:
-        self.moments = self.moments.merge(Moments.of(z))
-        sums = z @ np.full(z.shape[2], z.shape[2] ** -0.5)
-        self.sum_moments = self.sum_moments.merge(Moments.of(sums))
-        times, bins = self.histogram.shape
-        cells = np.clip(z * EDGES_PER_STD + bins / 2, 0, bins - 1).astype(np.intp)
-        cells += np.arange(times)[:, None] * bins
-        self.histogram += np.bincount(cells.ravel(), minlength=times * bins).reshape(times, bins)
+    @property
+    def rounding(self) -> Float[np.ndarray, " times"]:
+        """At each time, the spacing near the mean, in stds."""
+        return self.spacing * np.abs(self.law.mean / self.law.scale).max(axis=1)
 
-    def _hash(self, z: Float[np.ndarray, "paths times size"]) -> UInt64[np.ndarray, " paths"]:
-        rows = z[:, :, self.hashed_columns].reshape(len(z), len(self._multipliers))
-        return rows.astype(np.float32).view(np.uint32).astype(np.uint64) @ self._multipliers
+
+def gather_evidence(
+    law: Law,
+    paths: int,
+    spacing: float,
+    chunks: Iterable[np.ndarray],
+    longer_run: Moments | None = None,
+) -> Evidence | NonFinite:
+    """Read `paths` paths. If they begin a `longer_run`, its moments are the better evidence."""
+    times, size = law.mean.shape
+    series_paths = min(paths, head_paths(times))
+    series_columns = evenly_spaced(size, max(CHUNK_NUMBERS // (series_paths * times), 1))
+    moments = sum_moments = Moments.empty()
+    histogram = np.zeros((times, len(EDGES) + 1), int)
+    first_paths, path_series, hashes = [], [], []
+    for chunk in chunks:
+        start = moments.count
+        if not (finite := np.isfinite(chunk)).all():
+            path, *rest = first_index(~finite)
+            return NonFinite(law, (start + path, *rest), float(chunk[(path, *rest)]))
+        z = (chunk.reshape(-1, times, size).astype(np.float64) - law.mean) / law.scale
+        moments = moments.merge(Moments.of(z))
+        sum_moments = sum_moments.merge(Moments.of(z @ np.full(size, size**-0.5)))
+        histogram += _histogram(z)
+        first_paths.append(z[: max(head_paths(times * size) - start, 0)].astype(np.float32))
+        path_series.append(z[: max(series_paths - start, 0), :, series_columns].astype(np.float32))
+        hashes.append(_hashes(z[: max(HEAD_NUMBERS - start, 0)]))
+    return Evidence(
+        law,
+        spacing,
+        moments if longer_run is None else _standardised(longer_run, law),
+        sum_moments,
+        histogram,
+        np.concatenate(first_paths),
+        np.concatenate(path_series),
+        np.concatenate(hashes),
+    )
+
+
+def _standardised(moments: Moments, law: Law) -> Moments:
+    mean, squares = moments.mean.reshape(law.mean.shape), moments.squares.reshape(law.mean.shape)
+    return Moments(moments.count, (mean - law.mean) / law.scale, squares / law.scale**2)
+
+
+def _histogram(z: Float[np.ndarray, "paths times size"]) -> Int[np.ndarray, "times bins"]:
+    times, bins = z.shape[1], len(EDGES) + 1
+    cells = np.clip(z * EDGES_PER_STD + bins / 2, 0, bins - 1).astype(np.intp)
+    cells += np.arange(times)[:, None] * bins
+    return np.bincount(cells.ravel(), minlength=times * bins).reshape(times, bins)
+
+
+def _hashes(z: Float[np.ndarray, "paths times size"]) -> UInt64[np.ndarray, " paths"]:
+    paths, times, size = z.shape
+    columns = hashed_columns(size)
+    multipliers = np.random.default_rng(0).integers(2**64, size=times * len(columns), dtype="u8")
+    rows = z[:, :, columns].reshape(paths, len(multipliers))
+    return rows.astype(np.float32).view(np.uint32).astype(np.uint64) @ multipliers
+
+
+def hashed_columns(size: int) -> Int[np.ndarray, " n"]:
+    """The coordinates by which a repeated path is recognised."""
+    return evenly_spaced(size, _HASHED_COLUMNS)
 
 
 def evenly_spaced(length: int, most: int) -> Int[np.ndarray, " n"]:

@@ -20,13 +20,13 @@ from ..inputs import (
     is_traced,
     require_real,
 )
-from ..moments import Moments, Progress, estimate_moments
+from ..moments import Progress, estimate_moments
 from ..schedules.base import Schedule, as_save_times
 from ..schedules.default_times import default_times
 from ..solver.resolution import require_resolved, unresolved
 from ..solver.simulate import prepare, simulate
 from ..solver.solvers import Solver, name_of
-from .evidence import CHUNK_NUMBERS, Evidence, head_paths
+from .evidence import CHUNK_NUMBERS, gather_evidence, head_paths
 from .law import Law, spacing_of
 from .report import Report, run_settings
 from .sample_file import SampleFile
@@ -89,12 +89,14 @@ def moments(
     with np.errstate(all="ignore"):
         bias = np.nan_to_num(law.bias(exact), nan=np.inf, posinf=np.inf, neginf=-np.inf)
         biased = np.abs(bias).max() > tolerance
-        evidence = Evidence(law, len(head), spacing_of(head.dtype), _chunks(head, law, None))
+        longer_run = None
         # More paths cannot undo a bias.
         if paths > len(head) and not biased:
-            streamed = estimate_moments(schedule, x0, times, paths=paths, progress=progress, **run)
-            mean, squares = (x.reshape(law.mean.shape) for x in (streamed.mean, streamed.squares))
-            evidence.moments = Moments(paths, (mean - law.mean) / law.scale, squares / law.scale**2)
+            longer_run = estimate_moments(
+                schedule, x0, times, paths=paths, progress=progress, **run
+            )
+        chunks = _chunks(head, law, None)
+        evidence = gather_evidence(law, len(head), spacing_of(head.dtype), chunks, longer_run)
         report = judge(evidence, exact, standard, settings)
     if biased:
         return _failed_on_bias(
@@ -157,7 +159,7 @@ def samples(
         dtype=samples.dtype.name,
     )
     with np.errstate(all="ignore"):
-        evidence = Evidence(
+        evidence = gather_evidence(
             law, samples.shape[0], _spacing_in(samples, law), _chunks(samples, law, progress)
         )
         report = judge(evidence, exact, standard, settings)

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from ..mixture.distribution import Mixture
-from .evidence import Evidence
+from .evidence import gather_evidence
 from .law import Law, spacing_of
 from .report import Report
 from .scores import count_score, critical_score
@@ -38,9 +38,8 @@ def judge_modes(
     with np.errstate(all="ignore"):
         for mode, z, spacing in _whitened_by_mode(samples, target, key):
             shares[mode] = len(z) / paths
-            reports[mode] = judge(
-                Evidence(law, len(z), spacing, [z[:, None]]), law, standard, settings
-            )
+            evidence = gather_evidence(law, len(z), spacing, [z[:, None]])
+            reports[mode] = judge(evidence, law, standard, settings)
             rows.append(
                 {
                     "mode": mode,

@@ -10,7 +10,7 @@ from ..inputs import as_fraction
 from ..moments import Moments
 from . import power
 from .dependence_tests import dependence_findings
-from .evidence import Evidence
+from .evidence import Evidence, NonFinite
 from .findings import Allowance
 from .law import Law
 from .marginal_tests import coordinate_findings, noiseless_failure, pooled_findings
@@ -39,11 +39,13 @@ class Standard:
         as_fraction(self.false_alarm, "false_alarm")
 
 
-def judge(evidence: Evidence, exact: Law, standard: Standard, settings: dict[str, Any]) -> Report:
+def judge(
+    evidence: Evidence | NonFinite, exact: Law, standard: Standard, settings: dict[str, Any]
+) -> Report:
     """Fail if any test does. Otherwise pass if the sample is large enough to mean something."""
     law = evidence.law
-    if evidence.non_finite is not None:
-        (path, time, *coordinate), value = evidence.non_finite
+    if isinstance(evidence, NonFinite):
+        (path, time, *coordinate), value = evidence.index, evidence.value
         where = f"samples[{', '.join(map(str, (path, time, *coordinate)))}]"
         message = f"{where} is {value}, in path {path} {law.place(time)}."
         return Report("fail", message.replace(" nan", " NaN"), [], settings, cause="non-finite")
