@@ -1,6 +1,5 @@
 """Verdicts on the forward process: this package's simulation, or anyone's samples."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -102,9 +101,6 @@ def moments(
         return _failed_on_bias(
             report, _describe_bias(bias, law), schedule, solver, x0, times, tolerance
         )
-    if report.passed:
-        message = f"{report.message} Its bias is within {tolerance:g}σ."
-        return dataclasses.replace(report, message=message)
     return report
 
 
@@ -162,11 +158,10 @@ def samples(
         evidence = gather_evidence(
             law, samples.shape[0], _spacing_in(samples, law), _chunks(samples, law, progress)
         )
-        report = judge(evidence, exact, standard, settings)
         if law is exact:
-            return report
+            return judge(evidence, exact, standard, settings)
         note = f"Not judged, the scheme's own bias: {_describe_bias(law.bias(exact), law)}."
-    return dataclasses.replace(report, notes=(*report.notes, note))
+        return judge(evidence, exact, standard, settings, notes=(note,))
 
 
 def _chunks(
@@ -201,7 +196,7 @@ def _describe_bias(bias: Float[np.ndarray, "2 times size"], law: Law) -> str:
 
 
 def _failed_on_bias(
-    report: Report,
+    sampled: Report,
     bias: str,
     schedule: Schedule,
     solver: Solver,
@@ -216,16 +211,18 @@ def _failed_on_bias(
     except ValueError as unreachable:
         remedy = str(unreachable)
     message = (
-        f"The scheme has too much bias. For {name_of(solver)} with {report.settings['steps']:,} "
+        f"The scheme has too much bias. For {name_of(solver)} with {sampled.settings['steps']:,} "
         f"steps, {bias}. {remedy}"
     )
-    return dataclasses.replace(
-        report,
-        verdict="fail",
+    return Report(
+        "fail",
+        message,
+        sampled.rows,
+        sampled.settings,
         cause="bias",
-        message=message,
+        detectable=sampled.detectable,
         steps_needed=needed,
-        paths_needed=None,
+        notes=sampled.notes,
     )
 
 

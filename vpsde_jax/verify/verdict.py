@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from .findings import Allowance
 from .law import Law
 from .marginal_tests import coordinate_findings, noiseless_failure, pooled_findings
 from .moment_table import moment_rows
-from .report import Report
+from .report import Report, Verdict
 from .scores import critical_score
 
 _MOMENT_SHARE = 0.25  # Of the false alarms, for each coordinate's mean and again for its std.
@@ -39,84 +39,111 @@ class Standard:
         as_fraction(self.false_alarm, "false_alarm")
 
 
+class _Outcome(NamedTuple):
+    """The part of a report that the evidence decides."""
+
+    verdict: Verdict
+    message: str
+    cause: str | None = None
+    detectable: dict[str, float] | None = None
+    paths_needed: int | None = None
+    notes: tuple[str, ...] = ()
+
+
 def judge(
-    evidence: Evidence | NonFinite, exact: Law, standard: Standard, settings: dict[str, Any]
+    evidence: Evidence | NonFinite,
+    exact: Law,
+    standard: Standard,
+    settings: dict[str, Any],
+    notes: tuple[str, ...] = (),
 ) -> Report:
     """Fail if any test does. Otherwise pass if the sample is large enough to mean something."""
-    law = evidence.law
     if isinstance(evidence, NonFinite):
-        (path, time, *coordinate), value = evidence.index, evidence.value
-        where = f"samples[{', '.join(map(str, (path, time, *coordinate)))}]"
-        message = f"{where} is {value}, in path {path} {law.place(time)}."
-        return Report("fail", message.replace(" nan", " NaN"), [], settings, cause="non-finite")
-    report = Report("fail", "", moment_rows(evidence, exact), settings)
-    if (failure := noiseless_failure(evidence)) is not None:
-        return dataclasses.replace(report, cause="mean", message=f"Mismatch: {failure}.")
+        message = _non_finite_message(evidence)
+        return Report("fail", message, [], settings, cause="non-finite", notes=notes)
+    outcome = _decide(evidence, standard)
+    return Report(
+        outcome.verdict,
+        outcome.message,
+        moment_rows(evidence, exact),
+        settings,
+        cause=outcome.cause,
+        detectable=outcome.detectable,
+        paths_needed=outcome.paths_needed,
+        notes=(*outcome.notes, *notes),
+    )
+
+
+def _decide(evidence: Evidence, standard: Standard) -> _Outcome:
+    law, count = evidence.law, evidence.moments.count
+    if (mismatch := noiseless_failure(evidence)) is not None:
+        return _Outcome("fail", f"Mismatch: {mismatch}.", "mean")
     if not law.std.any():
-        return dataclasses.replace(
-            report, verdict="pass", message="σ = 0, and every sample is exact."
-        )
+        return _Outcome("pass", f"σ = 0, and every sample is exact.{_on_bias(standard)}")
+    if count == 1:
+        message, needed = _too_few(evidence, standard)
+        return _Outcome("inconclusive", message, paths_needed=needed)
 
-    if evidence.moments.count > 1:
-        report = _with_tests(report, evidence, standard)
-    if report.cause is not None:
-        return report
-    return _pass_if_enough(report, evidence, standard)
-
-
-def _with_tests(report: Report, evidence: Evidence, standard: Standard) -> Report:
-    """Add the tests' power, and the failure if there is one."""
-    law, allowed = evidence.law, _allowance(evidence, standard)
-    first = coordinate_findings(evidence, allowed)
+    allowed = _allowance(evidence, standard)
+    single = coordinate_findings(evidence, allowed)
     rest = [
         *pooled_findings(evidence, allowed),
         *dependence_findings(evidence, allowed, standard.trajectories),
     ]
-    first_alarm = standard.false_alarm * _MOMENT_SHARE
-    rest_alarm = (standard.false_alarm - first_alarm * len(first)) / len(rest)
+    single_alarm = standard.false_alarm * _MOMENT_SHARE
+    rest_alarm = (standard.false_alarm - single_alarm * len(single)) / len(rest)
 
     limits = [float(limit[law.std > 0].max()) for limit in allowed]
     if _pools(law):
         sharing, critical = law.mean.shape[1], critical_score(rest_alarm, 2 * len(law.std))
     else:
-        sharing, critical = 1, critical_score(first_alarm, law.mean.size)
-    detectable = power.detectable_errors(evidence.moments.count, sharing, critical, *limits)
-    report = dataclasses.replace(
-        report, detectable=detectable, notes=(_power_note(detectable, _pools(law)),)
-    )
+        sharing, critical = 1, _coordinate_critical(law, standard)
+    detectable = power.detectable_errors(count, sharing, critical, *limits)
+    notes = (_power_note(detectable, _pools(law)),)
 
     # A wrong mean or std upsets the other tests too, so it explains them.
-    failures = sorted((f for f in first if f.fails(first_alarm)), key=lambda f: -f.score)
+    failures = sorted((f for f in single if f.fails(single_alarm)), key=lambda f: -f.score)
     failures += [f for f in rest if f.fails(rest_alarm)]
-    if not failures:
-        return report
-    against = " with the scheme's law" if standard.against_scheme else ""
-    message = f"Mismatch{against}: {failures[0].message}."
-    return dataclasses.replace(report, cause=failures[0].cause, message=message)
+    if failures:
+        failure = failures[0]
+        against = " with the scheme's law" if standard.against_scheme else ""
+        message = f"Mismatch{against}: {failure.message}."
+        return _Outcome("fail", message, failure.cause, detectable, notes=notes)
+    if _error_bound(evidence, standard, detectable) <= standard.tolerance:
+        message = _pass_message(count, standard, _pools(law)) + _on_bias(standard)
+        return _Outcome("pass", message, detectable=detectable, notes=notes)
+    message, needed = _too_few(evidence, standard)
+    return _Outcome("inconclusive", message, None, detectable, needed, notes)
 
 
-def _pass_if_enough(report: Report, evidence: Evidence, standard: Standard) -> Report:
-    law, count = evidence.law, evidence.moments.count
-    noisy = law.std > 0
-    moments = Moments(count, evidence.moments.mean[noisy], evidence.moments.squares[noisy])
-    critical = critical_score(standard.false_alarm * _MOMENT_SHARE, law.mean.size)
-    if report.detectable is None:
-        reach = math.inf
-    elif _pools(law):
-        reach = power.largest_rms_error(moments)
-    elif standard.against_scheme:
-        reach = max(report.detectable.values())
-    else:
-        reach = power.largest_error(moments, critical, standard.tolerance)
-    if reach <= standard.tolerance:
-        message = _pass_message(count, standard, _pools(law))
-        return dataclasses.replace(report, verdict="pass", message=message)
+def _error_bound(evidence: Evidence, standard: Standard, detectable: dict[str, float]) -> float:
+    """The largest error that the samples leave possible, given that no test failed."""
+    law, moments = evidence.law, _noisy_moments(evidence)
+    if _pools(law):
+        return power.largest_rms_error(moments)
+    if standard.against_scheme:
+        return max(detectable.values())
+    return power.largest_error(moments, _coordinate_critical(law, standard), standard.tolerance)
+
+
+def _too_few(evidence: Evidence, standard: Standard) -> tuple[str, int]:
+    """The message of an inconclusive run, and the paths that would settle it."""
+    moments, critical = _noisy_moments(evidence), _coordinate_critical(evidence.law, standard)
     needed = power.paths_needed(moments, critical, standard.tolerance, standard.against_scheme)
     message = (
-        f"Nothing failed, but {count:,} paths are too few to rule out an error of "
+        f"Nothing failed, but {moments.count:,} paths are too few to rule out an error of "
         f"{standard.tolerance:g}σ. Use about {needed:,}."
     )
-    return dataclasses.replace(report, verdict="inconclusive", message=message, paths_needed=needed)
+    return message, needed
+
+
+def _noisy_moments(evidence: Evidence) -> Moments:
+    moments, noisy = evidence.moments, evidence.law.std > 0
+    return Moments(moments.count, moments.mean[noisy], moments.squares[noisy])
+
+
+def _coordinate_critical(law: Law, standard: Standard) -> float:
+    return critical_score(standard.false_alarm * _MOMENT_SHARE, law.mean.size)
 
 
 def _pools(law: Law) -> bool:
@@ -128,6 +155,16 @@ def _allowance(evidence: Evidence, standard: Standard) -> Allowance:
     error = _LAW_ROUNDING if standard.against_scheme else standard.tolerance
     mean_rounding = np.zeros_like(rounding) if standard.own_simulation else rounding
     return Allowance(error + mean_rounding, error + rounding**2 / 8)
+
+
+def _non_finite_message(found: NonFinite) -> str:
+    path, time, *_ = found.index
+    value = "NaN" if math.isnan(found.value) else found.value
+    return f"samples{list(found.index)} is {value}, in path {path} {found.law.place(time)}."
+
+
+def _on_bias(standard: Standard) -> str:
+    return f" Its bias is within {standard.tolerance:g}σ." if standard.own_simulation else ""
 
 
 def _pass_message(count: int, standard: Standard, pooled: bool) -> str:
