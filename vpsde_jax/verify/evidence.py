@@ -9,12 +9,12 @@ from jaxtyping import Float, Int, UInt64
 
 from ..inputs import first_index
 from ..moments import Moments
+from .histograms import COARSE_EDGES, EDGES, add_to_histograms
 from .law import Law
+from .power import MOST_UNPOOLED
 
 CHUNK_NUMBERS = 2**20
 HEAD_NUMBERS = 2**22
-EDGES_PER_STD = 8
-EDGES = np.arange(-5 * EDGES_PER_STD, 5 * EDGES_PER_STD + 1) / EDGES_PER_STD
 _HASHED_COLUMNS = 64
 
 
@@ -31,15 +31,37 @@ class NonFinite(NamedTuple):
     value: float
 
 
+class Extremes(NamedTuple):
+    """At each time, the least and the greatest value of any path, and which paths they are."""
+
+    values: Float[np.ndarray, "ends times"]
+    paths: Int[np.ndarray, "ends times"]
+
+    @classmethod
+    def empty(cls, times: int) -> "Extremes":
+        return cls(np.empty((0, times)), np.empty((0, times), int))
+
+    def including(self, values: Float[np.ndarray, "paths times"], first_path: int) -> "Extremes":
+        paths = np.concatenate([self.paths, first_path + np.indices(values.shape)[0]])
+        values = np.concatenate([self.values, values])
+        ends = np.stack([values.argmin(axis=0), values.argmax(axis=0)])
+        return Extremes(np.take_along_axis(values, ends, 0), np.take_along_axis(paths, ends, 0))
+
+
 @dataclasses.dataclass(frozen=True)
 class Evidence:
     """What the tests need to know about samples, standardised by `law`."""
 
     law: Law
     spacing: float  # Of the samples' floating-point type, relative.
+    paths_read: int  # `moments` may cover more.
     moments: Moments
     sum_moments: Moments  # Of each path's sum over coordinates, over √size.
     histogram: Int[np.ndarray, "times bins"]
+    coordinate_histograms: Int[np.ndarray, "times coarse_bins size"]
+    # Of each path's mean and mean square over its coordinates. Empty if those are few.
+    path_means: Extremes
+    path_squares: Extremes
     # Dependence between coordinates needs whole paths, and between paths, long columns.
     first_paths: Float[np.ndarray, "paths times size"]
     path_series: Float[np.ndarray, "paths times columns"]
@@ -55,6 +77,11 @@ class Evidence:
         """At each time, the spacing near the mean, in stds."""
         return self.spacing * np.abs(self.law.mean / self.law.scale).max(axis=1)
 
+    @property
+    def blur(self) -> Float[np.ndarray, "times 1"]:
+        """How far rounding can move a sample within the histogram's range, in stds."""
+        return self.rounding[:, None] + self.spacing * (1 + EDGES[-1])
+
 
 def gather_evidence(
     law: Law,
@@ -69,6 +96,10 @@ def gather_evidence(
     series_columns = evenly_spaced(size, max(CHUNK_NUMBERS // (series_paths * times), 1))
     moments = sum_moments = Moments.empty()
     histogram = np.zeros((times, len(EDGES) + 1), int)
+    coordinate_histograms = np.zeros(
+        (times, len(COARSE_EDGES) + 1, size), np.min_scalar_type(paths)
+    )
+    path_means = path_squares = Extremes.empty(times)
     first_paths, path_series, hashes = [], [], []
     for chunk in chunks:
         start = moments.count
@@ -78,16 +109,23 @@ def gather_evidence(
         z = (chunk.reshape(-1, times, size).astype(np.float64) - law.mean) / law.scale
         moments = moments.merge(Moments.of(z))
         sum_moments = sum_moments.merge(Moments.of(z @ np.full(size, size**-0.5)))
-        histogram += _histogram(z)
+        add_to_histograms(z, histogram, coordinate_histograms)
+        if size > MOST_UNPOOLED:
+            path_means = path_means.including(z.mean(axis=2), start)
+            path_squares = path_squares.including(np.einsum("ptd,ptd->pt", z, z) / size, start)
         first_paths.append(z[: max(head_paths(times * size) - start, 0)].astype(np.float32))
         path_series.append(z[: max(series_paths - start, 0), :, series_columns].astype(np.float32))
         hashes.append(_hashes(z[: max(HEAD_NUMBERS - start, 0)]))
     return Evidence(
         law,
         spacing,
+        paths,
         moments if longer_run is None else _standardised(longer_run, law),
         sum_moments,
         histogram,
+        coordinate_histograms,
+        path_means,
+        path_squares,
         np.concatenate(first_paths),
         np.concatenate(path_series),
         np.concatenate(hashes),
@@ -97,13 +135,6 @@ def gather_evidence(
 def _standardised(moments: Moments, law: Law) -> Moments:
     mean, squares = moments.mean.reshape(law.mean.shape), moments.squares.reshape(law.mean.shape)
     return Moments(moments.count, (mean - law.mean) / law.scale, squares / law.scale**2)
-
-
-def _histogram(z: Float[np.ndarray, "paths times size"]) -> Int[np.ndarray, "times bins"]:
-    times, bins = z.shape[1], len(EDGES) + 1
-    cells = np.clip(z * EDGES_PER_STD + bins / 2, 0, bins - 1).astype(np.intp)
-    cells += np.arange(times)[:, None] * bins
-    return np.bincount(cells.ravel(), minlength=times * bins).reshape(times, bins)
 
 
 def _hashes(z: Float[np.ndarray, "paths times size"]) -> UInt64[np.ndarray, " paths"]:

@@ -28,8 +28,13 @@ class Finding(NamedTuple):
         return not self.score <= critical_score(false_alarm, self.tests)
 
 
-def worst_of(cause: str, scores: np.ndarray, describe: Callable[..., str]) -> Finding:
-    """`describe` takes the index of the worst score. A NaN is the worst of all."""
+def worst_of(
+    cause: str, scores: np.ndarray, describe: Callable[..., str], tests: int | None = None
+) -> Finding:
+    """`describe` takes the index of the worst score. A NaN is the worst of all.
+
+    Give the number of `tests` if `scores` holds only their extremes.
+    """
     scores = np.nan_to_num(scores, nan=np.inf, posinf=np.inf)
     index = np.unravel_index(scores.argmax(), scores.shape)
-    return Finding(cause, float(scores[index]), scores.size, describe(*map(int, index)))
+    return Finding(cause, float(scores[index]), tests or scores.size, describe(*map(int, index)))

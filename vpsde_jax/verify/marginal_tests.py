@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float
-from scipy.special import ndtr
 
-from .evidence import EDGES, Evidence
+from .evidence import Evidence
 from .findings import Allowance, Finding, worst_of
+from .histograms import EDGES, allowed_shares, describe_share, range_counts
 from .scores import count_score, mean_score, std_score, variance_z
 
 
@@ -104,38 +104,11 @@ def _together(cause: str, scores: Float[np.ndarray, "times size"], evidence: Evi
 
 def _shape(evidence: Evidence, allowed: Allowance) -> Finding:
     """The share of samples below each edge, and inside ±edge, against every Gaussian allowed."""
-    law = evidence.law
-    total = evidence.histogram[0].sum()
-    below = evidence.histogram.cumsum(axis=1)[:, :-1]
-    outer = EDGES > 0
-    radii = EDGES[outer]
-    hits = np.concatenate([below, (below - below[:, ::-1])[:, outer]], axis=1)
-
-    # Rounding can carry a sample across an edge.
-    blur = evidence.rounding[:, None] + evidence.spacing * (1 + np.abs(EDGES[0]))
-    shift, least_std, most_std = allowed.mean, np.maximum(1 - allowed.std, 1e-9), 1 + allowed.std
-    lows, highs = (
-        [ndtr((EDGES + side * (shift + blur)) / s) for s in (least_std, most_std)]
-        for side in (-1, 1)
+    law, total = evidence.law, evidence.histogram[0].sum()
+    hits = range_counts(evidence.histogram)
+    scores = count_score(hits, total, *allowed_shares(EDGES, allowed, evidence.blur))
+    return worst_of(
+        "shape",
+        np.where(law.std[:, None] > 0, scores, 0),
+        lambda t, k: describe_share(EDGES, hits[t, k] / total, k, law.place(t)),
     )
-    least_inside = ndtr((radii - blur - shift) / most_std) - ndtr((blur - radii - shift) / most_std)
-    least_inside = np.where(radii - blur > shift, least_inside, 0)
-    low = np.concatenate([np.minimum(*lows), least_inside], axis=1)
-    high = np.concatenate([np.maximum(*highs), 2 * ndtr((radii + blur) / least_std) - 1], axis=1)
-
-    def describe(time: int, column: int) -> str:
-        share = hits[time, column] / total
-        if column < len(EDGES):
-            edge = EDGES[column]
-            region, expected = f"{'below' if edge < 0 else 'above'} {edge:+g}σ", ndtr(-abs(edge))
-            share = share if edge < 0 else 1 - share
-        else:
-            radius = radii[column - len(EDGES)]
-            region, expected, share = f"beyond ±{radius:g}σ", 2 * ndtr(-radius), 1 - share
-        return (
-            f"the noise is not Gaussian {law.place(time)}: a share of {share:.3g} lies {region}, "
-            f"where {expected:.3g} should"
-        )
-
-    scores = count_score(hits, total, low, high)
-    return worst_of("shape", np.where(law.std[:, None] > 0, scores, 0), describe)

@@ -11,10 +11,12 @@ from ..moments import Moments
 from . import power
 from .dependence_tests import dependence_findings
 from .evidence import Evidence, NonFinite
-from .findings import Allowance
+from .findings import Allowance, Finding
 from .law import Law
 from .marginal_tests import coordinate_findings, noiseless_failure, pooled_findings
 from .moment_table import moment_rows
+from .part_tests import part_findings
+from .regions import box_count, tilings
 from .report import Report, Verdict
 from .scores import critical_score
 
@@ -86,34 +88,50 @@ def _decide(evidence: Evidence, standard: Standard) -> _Outcome:
 
     allowed = _allowance(evidence, standard)
     single = coordinate_findings(evidence, allowed)
+    parts = list(part_findings(evidence, allowed))
     rest = [
         *pooled_findings(evidence, allowed),
         *dependence_findings(evidence, allowed, standard.trajectories),
+        *parts,
     ]
     single_alarm = standard.false_alarm * _MOMENT_SHARE
     rest_alarm = (standard.false_alarm - single_alarm * len(single)) / len(rest)
 
-    limits = [float(limit[law.std > 0].max()) for limit in allowed]
     if _pools(law):
         sharing, critical = law.mean.shape[1], critical_score(rest_alarm, 2 * len(law.std))
     else:
         sharing, critical = 1, _coordinate_critical(law, standard)
-    detectable = power.detectable_errors(count, sharing, critical, *limits)
+    detectable = _detectable(evidence, standard, sharing, critical)
     notes = (_power_note(detectable, _pools(law)),)
 
     # A wrong mean or std upsets the other tests too, so it explains them.
     failures = sorted((f for f in single if f.fails(single_alarm)), key=lambda f: -f.score)
     failures += [f for f in rest if f.fails(rest_alarm)]
     if failures:
-        failure = failures[0]
+        failure = _best_located(failures, parts)
         against = " with the scheme's law" if standard.against_scheme else ""
         message = f"Mismatch{against}: {failure.message}."
         return _Outcome("fail", message, failure.cause, detectable, notes=notes)
     if _error_bound(evidence, standard, detectable) <= standard.tolerance:
-        message = _pass_message(count, standard, _pools(law)) + _on_bias(standard)
+        message = _pass_message(evidence, standard, rest_alarm) + _on_bias(standard)
         return _Outcome("pass", message, detectable=detectable, notes=notes)
     message, needed = _too_few(evidence, standard)
     return _Outcome("inconclusive", message, None, detectable, needed, notes)
+
+
+def _best_located(failures: list[Finding], parts: list[Finding]) -> Finding:
+    """The first failure, unless one part of the samples shows the same fault most clearly."""
+    first = failures[0]
+    clearest = max((f for f in failures if f.cause == first.cause), key=lambda f: f.score)
+    return clearest if clearest in parts else first
+
+
+def _detectable(
+    evidence: Evidence, standard: Standard, sharing: int, critical: float
+) -> dict[str, float]:
+    noisy = evidence.law.std > 0
+    limits = [float(limit[noisy].max()) for limit in _allowance(evidence, standard)]
+    return power.detectable_errors(evidence.moments.count, sharing, critical, *limits)
 
 
 def _error_bound(evidence: Evidence, standard: Standard, detectable: dict[str, float]) -> float:
@@ -167,17 +185,29 @@ def _on_bias(standard: Standard) -> str:
     return f" Its bias is within {standard.tolerance:g}σ." if standard.own_simulation else ""
 
 
-def _pass_message(count: int, standard: Standard, pooled: bool) -> str:
-    if standard.against_scheme:
+def _pass_message(evidence: Evidence, standard: Standard, rest_alarm: float) -> str:
+    """What was shown and, where that is an average, how large an error could hide in it."""
+    law, count, tolerance = evidence.law, evidence.moments.count, standard.tolerance
+    if standard.against_scheme and not _pools(law):
         return f"{count:,} paths follow the scheme's exact law."
-    where = "in root mean square over the coordinates" if pooled else "in every coordinate"
-    within = f"within {standard.tolerance:g}σ of the closed form"
-    return f"The mean and std of {count:,} paths are {within}, {where}."
+    reference = "the scheme's exact law" if standard.against_scheme else "the closed form"
+    shown = f"The mean and std of {count:,} paths are within {tolerance:g}σ of {reference}"
+    if not _pools(law):
+        return f"{shown}, in every coordinate."
+
+    in_one = _detectable(evidence, standard, 1, _coordinate_critical(law, standard))
+    hidden = f"one coordinate could be off by {_errors(in_one)}"
+    if (smallest_slice := law.mean.shape[1] // max(law.shape)) > 1:
+        critical = critical_score(rest_alarm, box_count(tilings(law.shape)) * len(law.std))
+        in_slice = _detectable(evidence, standard, smallest_slice, critical)
+        hidden += f", and a whole slice along one axis by {_errors(in_slice)}"
+    return f"{shown}, in root mean square over the coordinates. No part failed, but {hidden}."
 
 
 def _power_note(detectable: dict[str, float], pooled: bool) -> str:
     where = "across the coordinates" if pooled else "in any one coordinate"
-    return (
-        f"With 99% power, this run detects an error {where} of {detectable['mean']:.2g}σ in the "
-        f"mean or {100 * detectable['std']:.3g}% in the std."
-    )
+    return f"With 99% power, this run detects an error {where} of {_errors(detectable)}."
+
+
+def _errors(detectable: dict[str, float]) -> str:
+    return f"{detectable['mean']:.2g}σ in the mean or {100 * detectable['std']:.3g}% in the std"

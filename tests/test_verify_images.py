@@ -1,0 +1,110 @@
+"""Faults in part of an image, at the default tolerance and false-alarm rate."""
+
+import numpy as np
+import pytest
+from oracles import gamma
+
+import vpsde_jax as vp
+from vpsde_jax.verify.regions import tilings
+
+LINEAR, TS, IMAGE = vp.Linear(), np.array([0.01, 0.1, 0.5, 1.0]), (3, 32, 32)
+
+
+def judged(noise, ts=TS, **options):
+    shape = noise.shape[2:]
+    x0 = np.cos(np.arange(np.prod(shape))).reshape(shape)
+    alpha = np.exp(-gamma(np.asarray(ts))).reshape(-1, *[1] * len(shape))
+    samples = (alpha * x0 + np.sqrt(1 - alpha**2) * noise).astype(np.float32)
+    return vp.verify.samples(samples, LINEAR, x0, ts, **options)
+
+
+def normal(rng, paths, shape, times=4):
+    return rng.standard_normal((paths, times, *shape), np.float32)
+
+
+FAULTS = {
+    "wider": ("std", lambda z, r: 1.2 * z),
+    "narrower": ("std", lambda z, r: 0.85 * z),
+    "shifted": ("mean", lambda z, r: z + 0.25),
+    "signs": ("shape", lambda z, r: np.sign(z)),
+    "uniform": ("shape", lambda z, r: r.uniform(-(3**0.5), 3**0.5, z.shape)),
+}
+PARTS = {
+    "x[:, 7, :] (axis 1, index 7)": np.s_[..., 7, :],
+    "x[:, :, 31] (axis 2, index 31)": np.s_[..., 31],
+    "x[2, :, :] (axis 0, index 2)": np.s_[..., 2, :, :],
+    "x[1, 7, :] (axis 0, index 1; axis 1, index 7)": np.s_[..., 1, 7, :],
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_slice_is_named(fault, part, rng):
+    (cause, spoil), noise = FAULTS[fault], normal(rng, 100, IMAGE)
+    noise[PARTS[part]] = spoil(noise[PARTS[part]], rng)
+    report = judged(noise)
+    assert report.cause == cause
+    assert part in report.message
+
+
+@pytest.mark.parametrize(
+    ("shape", "part", "name"),
+    [
+        (IMAGE, np.s_[..., 8:16, 20:28], "x[:, 8:16, 20:28]"),
+        ((3072,), np.s_[..., 1024:1152], "x[1024:1152]"),
+        ((16, 3, 8, 8), np.s_[..., 15, :, :, :], "(axis 0, index 15)"),
+    ],
+    ids=["patch", "flattened rows", "frame"],
+)
+def test_other_parts_are_named(shape, part, name, rng):
+    noise = normal(rng, 100, shape)
+    noise[part] *= 1.2
+    assert name in judged(noise).message
+
+
+def test_a_row_whose_errors_cancel_fails(rng):
+    noise = normal(rng, 100, IMAGE)
+    noise[..., 7, :] += 0.25 * (-1) ** np.arange(32)
+    report = judged(noise)
+    assert report.cause == "mean"
+    assert "x[:, 7, :]" in report.message
+
+
+def test_one_coordinate_with_the_wrong_shape_fails(rng):
+    noise = normal(rng, 1000, (192,))
+    noise[..., 100] = np.sign(noise[..., 100])
+    assert "not Gaussian" in judged(noise).message
+
+
+@pytest.mark.parametrize(
+    ("cause", "spoil"), [("std", lambda z: 0.4 * z), ("mean", lambda z: z + 0.9)]
+)
+def test_one_faulty_path_is_named(cause, spoil, rng):
+    noise = normal(rng, 2000, (192,))
+    noise[-1] = spoil(noise[-1])
+    report = judged(noise)
+    assert report.cause == cause
+    assert "path 1,999" in report.message
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": vp.Exact(), "steps": 1}])
+@pytest.mark.parametrize(("paths", "shape"), [(100, IMAGE), (500, (192,)), (500, (3, 8, 8))])
+def test_correct_samples_pass_and_say_what_could_hide(paths, shape, options, rng):
+    report = judged(normal(rng, paths, shape), **options)
+    assert report
+    assert "root mean square" in report.message
+    assert "one coordinate could be off by" in report.message
+    assert ("slice" in report.message) == (len(shape) > 1)
+
+
+def test_a_row_within_the_tolerance_does_not_fail(rng):
+    noise = normal(rng, 1000, (3, 8, 8))
+    noise[..., 7, :] = 1.049 * noise[..., 7, :] + 0.049
+    assert judged(noise)
+
+
+def test_each_box_is_averaged_where_its_name_says(rng):
+    x = rng.standard_normal((3, 9, 21))
+    for tiling in tilings(x.shape):
+        for box, average in enumerate(tiling.averages(x.reshape(1, 1, -1)).ravel()):
+            assert average == pytest.approx(eval(tiling.name(box).split(" (")[0], {"x": x}).mean())
