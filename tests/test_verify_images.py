@@ -108,3 +108,42 @@ def test_each_box_is_averaged_where_its_name_says(rng):
     for tiling in tilings(x.shape):
         for box, average in enumerate(tiling.averages(x.reshape(1, 1, -1)).ravel()):
             assert average == pytest.approx(eval(tiling.name(box).split(" (")[0], {"x": x}).mean())
+
+
+COPIES = {
+    "a row": (np.s_[..., 2, 40, :], lambda z: z[..., 2, 39, :]),
+    "transposed": (np.s_[..., 2, :, :], lambda z: z[..., 1, :, :].swapaxes(-1, -2)),
+    "flipped": (np.s_[..., 2, :, :], lambda z: z[..., 1, ::-1, ::-1]),
+    "a negated row": (np.s_[..., 2, 40, :], lambda z: -z[..., 0, :, 5]),
+    "one coordinate": (np.s_[..., 2, 63, 60], lambda z: z[..., 1, 2, 3]),
+    "a blurred row": (
+        np.s_[..., 2, 9, :],
+        lambda z: 0.96 * z[..., 1, :, 5] + 0.28 * z[..., 2, 9, :],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COPIES)
+def test_copied_noise_is_found_in_the_last_channel(name, rng):
+    (part, source), noise = COPIES[name], normal(rng, 100, (3, 64, 64), times=1)
+    noise[part] = source(noise)
+    report = judged(noise, [0.1])
+    assert report.cause == "coordinates"
+    assert "and [2, " in report.message
+
+
+@pytest.mark.parametrize("shape", [(3, 256, 256), (8, 3, 64, 64)])
+def test_one_copy_is_found_in_a_large_state(shape, rng):
+    noise = normal(rng, 32, shape, times=1)
+    assert judged(noise, [0.1])
+    noise[..., 2, 60, 61].flat = -noise[..., 1, 2, 3]
+    assert "correlation is -1" in judged(noise, [0.1]).message
+
+
+@pytest.mark.parametrize(("paths", "size"), [(16_384, 2), (100, 1024)])
+def test_noise_shared_at_one_of_many_times_fails(paths, size, rng):
+    noise, ts = normal(rng, paths, (size,), times=20), np.arange(1, 21) / 20
+    noise[:, 1, -1] = 0.9999 * noise[:, 1, 0] + 0.014 * noise[:, 1, -1]
+    report = judged(noise, ts)
+    assert report.cause == "coordinates"
+    assert "t = 0.1:" in report.message

@@ -1,31 +1,32 @@
 """Tests of what means and variances miss: dependence between paths, coordinates and times."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jaxtyping import Float
 
+from .closest_pair import Pair, closest_pair, hashed_pair, unit_columns
 from .evidence import Evidence, evenly_spaced, hashed_columns
 from .findings import Allowance, Finding, worst_of
 from .law import Law
 from .scores import correlation_score, count_score, product_score, std_score
 
-_MOST_TIMES = 8
 _MOST_COLUMNS = 4096
-_PAIR_PRODUCTS = 2**30  # The work that all pairs of coordinates may take, given 128 paths.
+_PAIR_PRODUCTS = 2**30  # The work that all pairs of coordinates may take, beyond these:
+_PAIR_PATHS = 128
+_LEAST_PAIR_TIMES = 8
 
 
 def dependence_findings(
     evidence: Evidence, allowed: Allowance, trajectories: bool
 ) -> Iterator[Finding]:
     law = evidence.law
-    noisy = np.flatnonzero(law.std > 0)
-    if len(evidence.first_paths) < 3 or not noisy.size:
+    times = np.flatnonzero(law.std > 0)
+    if len(evidence.first_paths) < 3 or not times.size:
         return
-    times = noisy[evenly_spaced(len(noisy), _MOST_TIMES)]
-    yield _repeats(evidence, noisy)
+    yield _repeats(evidence, times)
     if law.mean.shape[1] > 1:
-        yield _coordinate_pairs(evidence, times)
+        yield from _coordinate_pairs(evidence, times)
         yield _lags(evidence.first_paths, "coordinates", law, allowed, times)
         yield _shared_noise(evidence, allowed)
     yield _lags(evidence.path_series, "paths", law, allowed, times)
@@ -52,20 +53,35 @@ def _repeats(evidence: Evidence, times: np.ndarray) -> Finding:
     return Finding("repeats", float(score), 1, message)
 
 
-def _coordinate_pairs(evidence: Evidence, times: np.ndarray) -> Finding:
-    law = evidence.law
-    columns = np.arange(min(law.mean.shape[1], _MOST_COLUMNS))
-    paths = max(_PAIR_PRODUCTS // (len(columns) ** 2 * len(times)), 128)
-    head = evidence.first_paths[:paths, :, : len(columns)]
-    pairs = [_closest_pair(_centred(head[:, time])) for time in times]
-    worst = int(np.argmax([abs(correlation) for correlation, _, _ in pairs]))
-    correlation, first, second = pairs[worst]
+def _coordinate_pairs(evidence: Evidence, times: np.ndarray) -> Iterator[Finding]:
+    """Every pair as far as the work allows, and a search for near copies if that leaves any out."""
+    size = evidence.law.mean.shape[1]
+    columns = min(size, _MOST_COLUMNS)
+    affordable = _PAIR_PRODUCTS // (columns**2 * _PAIR_PATHS)
+    tried = times[evenly_spaced(len(times), max(affordable, _LEAST_PAIR_TIMES))]
+    paths = max(_PAIR_PRODUCTS // (columns**2 * len(tried)), _PAIR_PATHS)
+    yield _worst_pair(closest_pair, evidence.first_paths[:paths, :, :columns], evidence.law, tried)
+    if columns < size or len(tried) < len(times):
+        yield _worst_pair(hashed_pair, evidence.first_paths[:_PAIR_PATHS], evidence.law, times)
+
+
+def _worst_pair(
+    search: Callable[[np.ndarray], Pair],
+    head: Float[np.ndarray, "paths times columns"],
+    law: Law,
+    times: np.ndarray,
+) -> Finding:
+    paths, _, columns = head.shape
+    pairs = {int(time): search(unit_columns(_centred(head[:, time]))) for time in times}
+    time = max(pairs, key=lambda time: abs(pairs[time].correlation))
+    correlation, first, second = pairs[time]
     return Finding(
         "coordinates",
-        float(correlation_score(correlation, len(head) - 2)),
-        len(times) * len(columns) * (len(columns) - 1) // 2,
+        float(correlation_score(correlation, paths - 2)),
+        # The search could have picked any pair, so all count, however few it tried.
+        len(times) * columns * (columns - 1) // 2,
         f"coordinates {law.coordinate(first)} and {law.coordinate(second)} share noise "
-        f"{law.place(int(times[worst]))}: their correlation is {correlation:.3g}",
+        f"{law.place(time)}: their correlation is {correlation:.3g}",
     )
 
 
@@ -148,7 +164,7 @@ def _between_times(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
         ),
     )
     new = new[:, :_MOST_COLUMNS]
-    correlation, first, second = _closest_pair(new)
+    correlation, first, second = closest_pair(unit_columns(new))
     excess = max(abs(correlation) - max(slack[first], slack[second]), 0)
     yield Finding(
         "times",
@@ -161,18 +177,3 @@ def _between_times(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
 
 def _centred(z: Float[np.ndarray, "paths ..."]) -> Float[np.ndarray, "paths ..."]:
     return z - z.mean(axis=0, dtype=np.float64).astype(z.dtype)
-
-
-def _closest_pair(centred: Float[np.ndarray, "rows columns"]) -> tuple[float, int, int]:
-    """The largest correlation between two columns, and which they are."""
-    lengths = np.sqrt(np.einsum("ij,ij->j", centred, centred, dtype=np.float64))
-    # With few rows a chance correlation comes closer to 1 than float32 can tell.
-    dtype = np.float32 if len(centred) >= 32 else np.float64
-    units = (centred / np.where(lengths > 0, lengths, 1)).astype(dtype)
-    correlations = units.T @ units.copy()
-    np.fill_diagonal(correlations, 0)
-    flat = max(
-        correlations.argmax(), correlations.argmin(), key=lambda i: abs(correlations.flat[i])
-    )
-    first, second = sorted(divmod(int(flat), len(correlations)))
-    return float(correlations[first, second]), first, second

@@ -15,12 +15,15 @@ from .power import MOST_UNPOOLED
 
 CHUNK_NUMBERS = 2**20
 HEAD_NUMBERS = 2**22
+_LARGEST_HEAD = 2**26
 _HASHED_COLUMNS = 64
 
 
 def head_paths(numbers_per_path: int) -> int:
     """How many paths the tests of dependence keep whole."""
-    return max(HEAD_NUMBERS // numbers_per_path, 8)
+    # Among very many pairs, a near copy needs about 64 paths to stand out, and an exact one 8.
+    for_near_copies = min(_LARGEST_HEAD // numbers_per_path, 64)
+    return max(HEAD_NUMBERS // numbers_per_path, for_near_copies, 8)
 
 
 class NonFinite(NamedTuple):
