@@ -147,3 +147,11 @@ def test_noise_shared_at_one_of_many_times_fails(paths, size, rng):
     report = judged(noise, ts)
     assert report.cause == "coordinates"
     assert "t = 0.1:" in report.message
+
+
+def test_a_row_that_partly_shares_its_neighbours_noise_is_named(rng):
+    noise = normal(rng, 100, (3, 64, 64), times=1)
+    noise[..., 2, 40, :] = 0.3 * noise[..., 2, 39, :] + 0.954 * noise[..., 2, 40, :]
+    report = judged(noise, [0.1])
+    assert report.cause == "coordinates"
+    assert "x[2, 39, :]" in report.message

@@ -9,7 +9,8 @@ from .closest_pair import Pair, closest_pair, hashed_pair, unit_columns
 from .evidence import Evidence, evenly_spaced, hashed_columns
 from .findings import Allowance, Finding, worst_of
 from .law import Law
-from .scores import correlation_score, count_score, product_score, std_score
+from .regions import Tiling, tilings, worst_box
+from .scores import correlation_score, count_score, product_score, std_score, tail_score
 
 _MOST_COLUMNS = 4096
 _PAIR_PRODUCTS = 2**30  # The work that all pairs of coordinates may take, beyond these:
@@ -29,6 +30,7 @@ def dependence_findings(
         yield from _coordinate_pairs(evidence, times)
         yield _lags(evidence.first_paths, "coordinates", law, allowed, times)
         yield _shared_noise(evidence, allowed)
+        yield from _neighbours(evidence)
     yield _lags(evidence.path_series, "paths", law, allowed, times)
     if (columns := evidence.path_series.shape[2]) > 1:
         # The sum shows noise shared by different coordinates of different paths.
@@ -83,6 +85,35 @@ def _worst_pair(
         f"coordinates {law.coordinate(first)} and {law.coordinate(second)} share noise "
         f"{law.place(time)}: their correlation is {correlation:.3g}",
     )
+
+
+def _neighbours(evidence: Evidence) -> Iterator[Finding]:
+    """Noise that is blurred or resized in a slice or patch, too faintly for any one pair."""
+    law, head = evidence.law, evidence.first_paths[:_PAIR_PATHS]
+    if not tilings(law.shape):
+        return
+    units = unit_columns(_centred(head).reshape(len(head), -1)).reshape(*head.shape[:2], *law.shape)
+
+    def along(axis: int, families: list[Tiling]) -> Finding:
+        lines = np.moveaxis(units, 2 + axis, -1)
+        products = np.einsum("p...,p...->...", lines[..., :-1], lines[..., 1:])
+        return worst_box(
+            "coordinates",
+            law,
+            families,
+            np.moveaxis(products, -1, 1 + axis).reshape(len(law.std), 1, -1),
+            # The correlations along a line are independent, and have lighter tails than a normal.
+            lambda correlation, pairs: tail_score(correlation**2 * pairs * (len(head) - 1) / 2),
+            lambda correlation, _, place: (
+                f"coordinates share noise with the next along axis {axis} {place}: their "
+                f"correlation is {correlation:.3g}"
+            ),
+        )
+
+    for axis, length in enumerate(law.shape):
+        without_last = (*law.shape[:axis], length - 1, *law.shape[axis + 1 :])
+        if families := tilings(without_last):
+            yield along(axis, families)
 
 
 def _lags(
