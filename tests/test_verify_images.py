@@ -155,3 +155,11 @@ def test_a_row_that_partly_shares_its_neighbours_noise_is_named(rng):
     report = judged(noise, [0.1])
     assert report.cause == "coordinates"
     assert "x[2, 39, :]" in report.message
+
+
+def test_one_coordinate_that_reuses_its_noise_across_paths_fails(rng):
+    noise = normal(rng, 65_536, (8,))
+    noise[32_768:, :, 1] = noise[:32_768, :, 1]
+    report = judged(noise)
+    assert report.cause == "paths"
+    assert "32,768 apart" in report.message

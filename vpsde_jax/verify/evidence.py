@@ -65,9 +65,9 @@ class Evidence:
     # Of each path's mean and mean square over its coordinates. Empty if those are few.
     path_means: Extremes
     path_squares: Extremes
-    # Dependence between coordinates needs whole paths, and between paths, long columns.
+    # Dependence between coordinates needs whole paths, and between paths, long series.
     first_paths: Float[np.ndarray, "paths times size"]
-    path_series: Float[np.ndarray, "paths times columns"]
+    path_series: Float[np.ndarray, "paths times groups"]
     hashes: UInt64[np.ndarray, " paths"]
 
     @property
@@ -96,7 +96,7 @@ def gather_evidence(
     """Read `paths` paths. If they begin a `longer_run`, its moments are the better evidence."""
     times, size = law.mean.shape
     series_paths = min(paths, head_paths(times))
-    series_columns = evenly_spaced(size, max(CHUNK_NUMBERS // (series_paths * times), 1))
+    groups = min(max(CHUNK_NUMBERS // (series_paths * times), 1), size)
     moments = sum_moments = Moments.empty()
     histogram = np.zeros((times, len(EDGES) + 1), int)
     coordinate_histograms = np.zeros(
@@ -117,7 +117,7 @@ def gather_evidence(
             path_means = path_means.including(z.mean(axis=2), start)
             path_squares = path_squares.including(np.einsum("ptd,ptd->pt", z, z) / size, start)
         first_paths.append(z[: max(head_paths(times * size) - start, 0)].astype(np.float32))
-        path_series.append(z[: max(series_paths - start, 0), :, series_columns].astype(np.float32))
+        path_series.append(_group_sums(z[: max(series_paths - start, 0)], groups))
         hashes.append(_hashes(z[: max(HEAD_NUMBERS - start, 0)]))
     return Evidence(
         law,
@@ -138,6 +138,17 @@ def gather_evidence(
 def _standardised(moments: Moments, law: Law) -> Moments:
     mean, squares = moments.mean.reshape(law.mean.shape), moments.squares.reshape(law.mean.shape)
     return Moments(moments.count, (mean - law.mean) / law.scale, squares / law.scale**2)
+
+
+def _group_sums(
+    z: Float[np.ndarray, "paths times size"], groups: int
+) -> Float[np.ndarray, "paths times groups"]:
+    """Unit-variance sums of runs of coordinates: few enough to keep, and leaving none out."""
+    size = z.shape[2]
+    if groups == size:
+        return z.astype(np.float32)
+    bounds = np.arange(groups + 1) * size // groups
+    return (np.add.reduceat(z, bounds[:-1], axis=2) / np.sqrt(np.diff(bounds))).astype(np.float32)
 
 
 def _hashes(z: Float[np.ndarray, "paths times size"]) -> UInt64[np.ndarray, " paths"]:
