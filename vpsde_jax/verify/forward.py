@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from ..convergence.bias import steps_needed
+from ..host_arrays import from_torch
 from ..inputs import (
     MAX_PATHS,
     Numbers,
@@ -56,6 +57,7 @@ def moments(
     the time.
     """
     _require_concrete(schedule, x0, ts, key)
+    x0, ts = from_torch(x0), from_torch(ts)
     key, paths = as_key(key), as_count(paths, "paths", MAX_PATHS)
     standard = Standard(
         float(tolerance),
@@ -117,12 +119,13 @@ def samples(
     false_alarm: float = 1e-6,
     progress: Progress | None = None,
 ) -> Report:
-    """Judge samples of shape `(paths, len(ts), *x0.shape)`, from anything NumPy can convert.
+    """Judge samples of shape `(paths, len(ts), *x0.shape)`, as an array or a PyTorch tensor.
 
     They must be within `tolerance` of the closed form or, given `steps` and `solver` (by default
     Euler), follow that scheme's law exactly. With `trajectories`, each row must be one path.
     """
     _require_concrete(samples, schedule, x0, ts)
+    samples, x0, ts = from_torch(samples), from_torch(x0), from_torch(ts)
     if solver is not None and steps is None:
         raise ValueError("A scheme's law depends on its number of steps. Pass steps with solver.")
     standard = Standard(
@@ -141,8 +144,8 @@ def samples(
         solver = diffrax.Euler() if solver is None else solver
         with jax.enable_x64(True):
             law = Law.of_scheme(prepare(schedule, x0, times, steps, solver), times)
-    if not np.issubdtype(samples.dtype, np.integer):
-        require_resolved(np.abs(law.mean).max(axis=1), law.std, samples.dtype, times)
+    if not np.issubdtype(samples.dtype, np.integer) and not _can_judge(law, samples.dtype):
+        require_resolved(np.abs(law.mean).max(axis=1), law.std, samples.dtype, law.times)
     settings = _settings(
         schedule,
         x0,
@@ -179,12 +182,19 @@ def _chunks(
             progress(start + len(chunk), total)
 
 
+def _can_judge(law: Law, dtype: Any) -> bool:
+    """Whether rounding to `dtype` leaves enough of the noise."""
+    # bfloat16 rounds by σ/6 at the usual first time. The tests allow for that, and rounding by
+    # σ/2 still adds only 1% to the std.
+    leeway = 4 if np.dtype(dtype).itemsize == 2 else 1
+    return not unresolved(np.abs(law.mean).max(axis=1), leeway * law.std, dtype).any()
+
+
 def _spacing_in(samples: np.ndarray | SampleFile, law: Law) -> float:
     """The samples' relative spacing, allowing that they were once in half precision."""
     head = next(_chunks(samples, law, None))[:1024]
-    magnitude = np.abs(law.mean).max(axis=1)
     for narrow in (jnp.bfloat16, np.float16):
-        if not unresolved(magnitude, law.std, narrow).any() and (head.astype(narrow) == head).all():
+        if _can_judge(law, narrow) and (head.astype(narrow) == head).all():
             return spacing_of(narrow)
     return spacing_of(samples.dtype)
 
