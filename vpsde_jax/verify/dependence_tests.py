@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 from jaxtyping import Float
+from scipy import fft
 
 from .closest_pair import Pair, closest_pair, hashed_pair, unit_columns
 from .evidence import Evidence, evenly_spaced, hashed_columns
@@ -129,12 +130,12 @@ def _lags(
     length = (paths, columns)[axis]
     overlaps = np.arange(length - 1, 0, -1)
     terms = overlaps * (columns if axis == 0 else paths - 1)
-    padded = 1 << (2 * length - 1).bit_length()
+    padded = fft.next_fast_len(2 * length - 1, real=True)
 
     def lagged_products(time: int) -> Float[np.ndarray, " lags"]:
-        spectrum = np.fft.rfft(_centred(head[:, time]), padded, axis)
+        spectrum = fft.rfft(_centred(head[:, time]), padded, axis)
         power = (spectrum.real**2 + spectrum.imag**2).sum(axis=1 - axis, dtype=np.float64)
-        products = np.fft.irfft(power, padded)[:length]
+        products = fft.irfft(power, padded)[:length]
         if along == "coordinates":
             return products[1:]
         # Centring over paths makes them slightly anticorrelated. This undoes that.
