@@ -30,7 +30,7 @@ class NonFinite(NamedTuple):
     """The first NaN or infinity in the samples. Nothing after it is read."""
 
     law: Law
-    index: tuple[int, ...]
+    position: tuple[int, ...]
     value: float
 
 

@@ -109,7 +109,9 @@ def worst_box(
             cause,
             np.where(law.std[:, None, None] > 0, score(extremes, tiling.box_size), 0),
             lambda t, k, end: describe(
-                extremes[t, k, end], k, f"{law.place(t)}, in {tiling.name(boxes[t, k, end])}"
+                extremes.item(t, k, end),
+                k,
+                f"{law.place(t)}, in {tiling.name(boxes.item(t, k, end))}",
             ),
         )
 

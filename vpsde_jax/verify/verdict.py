@@ -176,9 +176,9 @@ def _allowance(evidence: Evidence, standard: Standard) -> Allowance:
 
 
 def _non_finite_message(found: NonFinite) -> str:
-    path, time, *_ = found.index
+    path, time, *_ = found.position
     value = "NaN" if math.isnan(found.value) else found.value
-    return f"samples{list(found.index)} is {value}, in path {path} {found.law.place(time)}."
+    return f"samples{list(found.position)} is {value}, in path {path} {found.law.place(time)}."
 
 
 def _on_bias(standard: Standard) -> str:
