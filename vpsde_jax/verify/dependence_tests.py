@@ -134,7 +134,8 @@ def _lags(
 
     def lagged_products(time: int) -> Float[np.ndarray, " lags"]:
         spectrum = fft.rfft(_centred(head[:, time]), padded, axis)
-        power = (spectrum.real**2 + spectrum.imag**2).sum(axis=1 - axis, dtype=np.float64)
+        squares = np.moveaxis(spectrum.real**2 + spectrum.imag**2, axis, 0)
+        power = np.einsum("fk->f", squares, dtype=np.float64)
         products = fft.irfft(power, padded)[:length]
         if along == "coordinates":
             return products[1:]
@@ -208,4 +209,5 @@ def _between_times(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
 
 
 def _centred(z: Float[np.ndarray, "paths ..."]) -> Float[np.ndarray, "paths ..."]:
-    return z - z.mean(axis=0, dtype=np.float64).astype(z.dtype)
+    # einsum is several times faster than mean when the other axes are short.
+    return z - (np.einsum("p...->...", z, dtype=np.float64) / len(z)).astype(z.dtype)
