@@ -15,7 +15,7 @@ from .schedules.base import Schedule
 from .solver.devices import call_on_devices, on_each_device
 from .solver.kernel import run_table
 from .solver.keys import PathKeys
-from .solver.simulate import prepare
+from .solver.simulate import Plan, prepare
 from .solver.solvers import Solver
 from .solver.table import StepTable
 from .solver.tuning import compiled_kernel, tile_paths
@@ -68,9 +68,13 @@ def estimate_moments(
     progress: Progress | None = None,
 ) -> Moments:
     """The moments of `simulate`'s paths, streamed over every device of every process."""
-    paths = as_count(paths, "paths", MAX_PATHS)
-    key = as_key(key)
-    table, means, _ = prepare(schedule, x0, ts, steps, solver)
+    key, paths = as_key(key), as_count(paths, "paths", MAX_PATHS)
+    return stream_moments(prepare(schedule, x0, ts, steps, solver), key, paths, progress)
+
+
+def stream_moments(plan: Plan, key: PRNGKeyArray, paths: int, progress: Progress | None) -> Moments:
+    """The moments of a prepared simulation."""
+    table, means, _ = plan
     if is_traced(table, means, key):
         raise ValueError(
             "estimate_moments merges its chunks on the host, so it cannot run under jit, vmap or "

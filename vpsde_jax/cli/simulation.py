@@ -11,6 +11,7 @@ import vpsde_jax as vp
 
 from ..inputs import MAX_PATHS, as_count, float_dtype
 from ..memory import require_host_memory
+from ..solver.simulate import prepare, run_plan
 from ..solver.solvers import Solver, name_of
 from ..tables import json_ready
 from ..verify.forward import DEFAULT_X0
@@ -78,8 +79,8 @@ class Simulation:
         """Plot a smaller run of the first coordinate that is saved at many times."""
         nodes = np.unique(np.linspace(0, self.steps, _PLOTTED_TIMES + 1).round())
         ts, x0 = nodes / self.steps * self.ts[-1], self.x0.flat[0]
-        options: dict[str, Any] = self.options | {"paths": min(self.paths, _PLOTTED_PATHS)}
-        samples = vp.simulate(self.schedule, x0, ts, **options)
+        plan = prepare(self.schedule, x0, ts, self.steps, self.solver, stable_only=False)
+        samples = run_plan(plan, jax.random.key(self.seed), min(self.paths, _PLOTTED_PATHS))
         vp.plot.paths(samples, self.schedule, x0, ts, axes[0])
         vp.plot.moments(samples, self.schedule, x0, ts, axes[1])
         output.save_figure(axes, path)

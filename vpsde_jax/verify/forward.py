@@ -20,11 +20,11 @@ from ..inputs import (
     is_traced,
     require_real,
 )
-from ..moments import Progress, estimate_moments
+from ..moments import Progress, stream_moments
 from ..schedules.base import Schedule, as_save_times
 from ..schedules.default_times import default_times
 from ..solver.resolution import require_resolved, unresolved
-from ..solver.simulate import prepare, simulate
+from ..solver.simulate import prepare, run_plan
 from ..solver.solvers import Solver, name_of
 from .evidence import CHUNK_NUMBERS, gather_evidence, head_paths
 from .law import Law, spacing_of
@@ -68,7 +68,8 @@ def moments(
     )
     x0 = as_state(DEFAULT_X0 if x0 is None else x0)
     times = _times(schedule, default_times(schedule) if ts is None else ts)
-    law = Law.of_scheme(prepare(schedule, x0, times, steps, solver), times)
+    plan = prepare(schedule, x0, times, steps, solver, stable_only=False)
+    law = Law.of_scheme(plan, times)
     exact = Law.exact(schedule, x0, times)
     settings = _settings(
         schedule,
@@ -83,19 +84,14 @@ def moments(
         backend=jax.default_backend(),
     )
 
-    run: dict[str, Any] = {"key": key, "steps": steps, "solver": solver}
-    head = np.asarray(
-        simulate(schedule, x0, times, paths=min(paths, head_paths(law.mean.size)), **run)
-    )
+    head = np.asarray(run_plan(plan, key, min(paths, head_paths(law.mean.size))))
     with np.errstate(all="ignore"):
         bias = np.nan_to_num(law.bias(exact), nan=np.inf, posinf=np.inf, neginf=-np.inf)
         biased = np.abs(bias).max() > tolerance
         longer_run = None
         # More paths cannot undo a bias.
         if paths > len(head) and not biased:
-            longer_run = estimate_moments(
-                schedule, x0, times, paths=paths, progress=progress, **run
-            )
+            longer_run = stream_moments(plan, key, paths, progress)
         chunks = _chunks(head, law, None)
         evidence = gather_evidence(law, len(head), spacing_of(head.dtype), chunks, longer_run)
         report = judge(evidence, exact, standard, settings)
@@ -143,7 +139,8 @@ def samples(
     if steps is not None:
         solver = diffrax.Euler() if solver is None else solver
         with jax.enable_x64(True):
-            law = Law.of_scheme(prepare(schedule, x0, times, steps, solver), times)
+            plan = prepare(schedule, x0, times, steps, solver, stable_only=False)
+            law = Law.of_scheme(plan, times)
     if not np.issubdtype(samples.dtype, np.integer) and not _can_judge(law, samples.dtype):
         require_resolved(np.abs(law.mean).max(axis=1), law.std, samples.dtype, law.times)
     settings = _settings(

@@ -26,7 +26,9 @@ def judge_points(
     # Between two modes the flow magnifies any error, so a point is stray only if it is by both.
     strays = distances.min(axis=0).max(axis=1)
     nothing = np.zeros(len(counts))
-    order = estimate_order(np.array(counts), errors, nothing, max(_ROUNDINGS * spacing, 1e-10), nothing > 0)
+    order = estimate_order(
+        np.array(counts), errors, nothing, max(_ROUNDINGS * spacing, 1e-10), nothing > 0
+    )
     columns = (counts, errors, distances[0].max(axis=1), np.append(np.nan, order.local).round(2))
     rows = [
         dict(zip(("steps", "mean_error", "largest_error", "order"), row, strict=True))

@@ -120,7 +120,9 @@ def sampler(
         distances = [
             _distances(ends, starts, schedule, data, t_start, t_end, unit) for ends in results
         ]
-        report = judge_points(np.stack(distances, axis=1), counts, tolerance, spacing_of(results[0].dtype), settings)
+        report = judge_points(
+            np.stack(distances, axis=1), counts, tolerance, spacing_of(results[0].dtype), settings
+        )
     mean, std = start_error(schedule, data, t_start, t_end, stochastic) / unit
     note = (
         f"Not judged: starting from N(0, 1) would also move the mean by {mean:.2g}σ and the std by "
