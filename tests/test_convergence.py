@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import vpsde_jax as vp
-from vpsde_jax.convergence import coupling
+from vpsde_jax.convergence import _coupling as coupling
 
 LINEAR = vp.Linear()
 COUNTS = [16, 32, 64, 128, 256, 512]

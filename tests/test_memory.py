@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from vpsde_jax import memory
+from vpsde_jax._core import memory
 
 GB = 10**9
 

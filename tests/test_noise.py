@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import vpsde_jax as vp
-from vpsde_jax.noise.box_muller import box_muller
-from vpsde_jax.noise.philox import philox
-from vpsde_jax.noise.source import NoiseSource
+from vpsde_jax._noise.box_muller import box_muller
+from vpsde_jax._noise.philox import philox
+from vpsde_jax._noise.source import NoiseSource
 
 
 # Random123's known-answer vectors for philox4x32 at 7 rounds: counter, key, output.

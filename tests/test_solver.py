@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import vpsde_jax as vp
-from vpsde_jax.solver import kernel
+from vpsde_jax._kernel import loop as kernel
 
 LINEAR = vp.Linear()
 NAMES = "Euler Heun EulerHeun Midpoint Ralston ItoMilstein SEA ShARK SRA1 GeneralShARK"

@@ -5,7 +5,7 @@ import pytest
 from oracles import gamma
 
 import vpsde_jax as vp
-from vpsde_jax.verify.regions import tilings
+from vpsde_jax.verify._statistics.regions import tilings
 
 LINEAR, TS, IMAGE = vp.Linear(), np.array([0.01, 0.1, 0.5, 1.0]), (3, 32, 32)
 

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import vpsde_jax as vp
-from vpsde_jax.solver.keys import PathKeys
-from vpsde_jax.solver.terms import Forward
+from vpsde_jax._noise.keys import PathKeys
+from vpsde_jax._stepping.terms import Forward
 
 LINEAR = vp.Linear()
 SCHEDULES = {
@@ -102,7 +102,7 @@ class Planted(vp.Schedule):
 def test_a_planted_bug_in_a_term_fails(method, factor, key, monkeypatch):
     original = getattr(Forward, method)
     monkeypatch.setattr(Forward, method, lambda *arguments: factor * original(*arguments))
-    monkeypatch.setattr("vpsde_jax.convergence.bias._CAPACITIES", ())
+    monkeypatch.setattr("vpsde_jax.convergence._bias._CAPACITIES", ())
     assert vp.verify.moments(Planted(f"{method} {factor}"), key=key).cause == "bias"
 
 

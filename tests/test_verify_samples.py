@@ -5,7 +5,7 @@ from oracles import beta, exact_paths, gamma
 from scipy import stats
 
 import vpsde_jax as vp
-from vpsde_jax.verify import scores
+from vpsde_jax.verify._statistics import scores
 
 LINEAR, X0, TS, PATHS = vp.Linear(), np.array([1.0, -0.5]), np.array([0.01, 0.1, 0.5, 1.0]), 65_536
 SHAPE = (PATHS, 4, 2)

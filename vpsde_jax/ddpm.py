@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .inputs import as_count
-from .schedules.base import Schedule, as_schedule
-from .schedules.discrete import MAX_ENTRIES, Discrete, with_decays
+from ._core.inputs import as_count
+from ._schedules.base import Schedule, as_schedule
+from ._schedules.discrete import MAX_ENTRIES, Discrete, with_decays
 
 __all__ = ["Difference", "Gap", "discretize", "gap"]
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .closed_form import marginal
-from .convergence.study import Study
-from .inputs import Numbers
-from .schedules.base import Schedule
-from .verify.traceable import require_sample_shape
+from ._core.inputs import Numbers
+from ._laws.closed_form import marginal
+from ._schedules.base import Schedule
+from .convergence._study import Study
+from .verify._comparison import require_sample_shape
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,7 +6,7 @@ import numpy as np
 
 import vpsde_jax as vp
 
-from ..verify.sample_file import SampleFile
+from .._files.sample_file import SampleFile
 from . import output, statuses
 from .parsing import parse_array, parse_schedule, parse_solver
 from .stored_run import read_run

@@ -9,7 +9,7 @@ import numpy as np
 
 import vpsde_jax as vp
 
-from ..tables import Row, format_table, json_ready
+from .._core.formatting import Row, format_table, json_ready
 from . import output
 from .output_files import require_safe_outputs
 from .parsing import files_read, parse_schedule, parse_times

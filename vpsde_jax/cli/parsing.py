@@ -10,13 +10,13 @@ from typing import Any
 import diffrax
 import numpy as np
 
-from ..inputs import as_count
-from ..schedules.base import Schedule
-from ..schedules.diffusers import find_config, from_diffusers
-from ..schedules.discrete import MAX_ENTRIES, Discrete
-from ..schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
-from ..solver.exact import Exact
-from ..solver.solvers import Solver
+from .._core.inputs import as_count
+from .._schedules.base import Schedule
+from .._schedules.diffusers.config import find_config, from_diffusers
+from .._schedules.discrete import MAX_ENTRIES, Discrete
+from .._schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
+from .._stepping.exact import Exact
+from .._stepping.solvers import Solver
 from .number_files import parse_numbers, read_numbers
 from .table_files import TABLES, read_presumed_betas, read_table
 

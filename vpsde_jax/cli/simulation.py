@@ -9,13 +9,13 @@ import numpy as np
 
 import vpsde_jax as vp
 
-from ..inputs import MAX_PATHS, as_count, float_dtype
-from ..memory import require_host_memory
-from ..solver.simulate import prepare, run_plan
-from ..solver.solvers import Solver, name_of
-from ..tables import json_ready
-from ..verify.forward import DEFAULT_X0
-from ..verify.report import run_settings
+from .._core.formatting import json_ready
+from .._core.inputs import MAX_PATHS, as_count, float_dtype
+from .._core.memory import require_host_memory
+from .._kernel.simulate import prepare, run_plan
+from .._stepping.solvers import Solver, name_of
+from ..verify._forward import DEFAULT_X0
+from ..verify._report import run_settings
 from . import output, statuses
 from .output_files import require_safe_outputs
 from .parsing import files_read, parse_array, parse_schedule, parse_solver, parse_times

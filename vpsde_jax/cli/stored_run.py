@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..schedules.base import Schedule
-from ..schedules.discrete import Discrete, with_decays
-from ..schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
-from ..verify.sample_file import SampleFile
+from .._files.sample_file import SampleFile
+from .._schedules.base import Schedule
+from .._schedules.discrete import Discrete, with_decays
+from .._schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
 from .output_files import whole_file
 
 FORMAT = 1

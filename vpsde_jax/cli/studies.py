@@ -9,8 +9,8 @@ import jax
 
 import vpsde_jax as vp
 
-from ..convergence.study import Study, describe
-from ..tables import json_ready
+from .._core.formatting import json_ready
+from ..convergence._study import Study, describe
 from . import output
 from .output_files import require_safe_outputs, whole_file
 from .parsing import files_read, parse_array, parse_counts, parse_schedule, parse_solver, split_list

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..schedules.discrete import Discrete
+from .._schedules.discrete import Discrete
 from .number_files import read_numbers
 
 # What a file holds, as it is written before the file's name.

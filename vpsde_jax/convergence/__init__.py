@@ -1,9 +1,9 @@
 """How fast a solver's errors fall with the number of steps."""
 
-from .bias import steps_needed
-from .isometry import exact
-from .monte_carlo import sampled
-from .study import Study
-from .timing import seconds
+from ._bias import steps_needed
+from ._isometry import exact
+from ._monte_carlo import sampled
+from ._study import Study
+from ._timing import seconds
 
 __all__ = ["Study", "exact", "sampled", "seconds", "steps_needed"]

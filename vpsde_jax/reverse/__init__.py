@@ -1,6 +1,6 @@
 """The process in reverse time, for any score function."""
 
-from .reference import exact_flow
-from .solve import flow, sample
+from ._reference import exact_flow
+from ._solve import flow, sample
 
 __all__ = ["exact_flow", "flow", "sample"]

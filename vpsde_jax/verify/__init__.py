@@ -1,11 +1,11 @@
 """Whether a simulation, a set of samples, a noising function or a sampler follows the exact law."""
 
-from .add_noise import noising
-from .forward import moments, samples
-from .report import Report
-from .reverse_time import sampler
-from .stand_in import ExactModel
-from .traceable import Comparison, compare
+from ._comparison import Comparison, compare
+from ._formulas.add_noise import noising
+from ._forward import moments, samples
+from ._report import Report
+from ._samplers.exact_model import ExactModel
+from ._samplers.sampler import sampler
 
 __all__ = [
     "Comparison",

@@ -1,0 +1,1 @@
+"""What every layer uses: checks on input, numerical idioms, compiling and formatting."""

@@ -1,0 +1,139 @@
+"""Samples in a .npy or .npz file, read a few paths at a time and never unpickled."""
+
+import contextlib
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from .._core.file_formats import naming_other_formats
+from .._core.inputs import require_real
+from .._core.memory import require_host_memory
+
+_MOST_SMALL_NUMBERS = 2**26
+
+
+class SampleFile:
+    """An .npz file holds them as `samples` or as its only array besides `ts` and `x0`."""
+
+    def __init__(self, path: Path):
+        self.path = path
+        self._member: str | None = None
+        with naming_other_formats(path), self._explained():
+            with path.open("rb") as file:
+                magic = file.read(len(npy.MAGIC_PREFIX))
+            if magic.startswith(b"PK"):
+                with zipfile.ZipFile(path) as archive:
+                    self._members = {
+                        name.lower().removesuffix(".npy"): name for name in archive.namelist()
+                    }
+                self._member = self._samples_member()
+            elif magic != npy.MAGIC_PREFIX:
+                raise ValueError("it is not a .npy or .npz file, and pickles are never loaded")
+            with self._open(self._member) as file:
+                self.shape, self._fortran, self.dtype = _read_header(file)
+                stored = path.stat().st_size - file.tell()
+            if self._member is None:
+                _require_one_array(stored, math.prod(self.shape) * self.dtype.itemsize)
+        require_real(self.dtype, str(path))
+
+    def extra(self, name: str) -> np.ndarray | None:
+        """A small array stored beside the samples."""
+        if self._member is None or name not in self._members:
+            return None
+        with self._explained(), self._open(self._members[name]) as file:
+            shape, _, dtype = _read_header(file)
+            if math.prod(shape) * dtype.itemsize > 8 * _MOST_SMALL_NUMBERS:
+                raise ValueError(f"its {name} is too large, with shape {shape}")
+            file.seek(0)
+            return npy.read_array(file, allow_pickle=False)
+
+    def whole(self) -> np.ndarray:
+        """The array, all at once."""
+        with self._explained(), self._open(self._member) as file:
+            return npy.read_array(file, allow_pickle=False)
+
+    def chunks(self, paths: int) -> Iterator[np.ndarray]:
+        """The samples, `paths` at a time."""
+        with self._explained(), self._open(self._member) as file:
+            if self._fortran and self._member is not None:
+                size = math.prod(self.shape) * self.dtype.itemsize
+                require_host_memory("Fortran order", size, "Use C order, or a .npy file")
+                whole = npy.read_array(file, allow_pickle=False)
+                yield from (whole[start : start + paths] for start in range(0, len(whole), paths))
+                return
+            _read_header(file)
+            for start in range(0, self.shape[0], paths):
+                if self._fortran:
+                    # Mapping the file anew lets go of the pages that were read.
+                    yield np.array(np.load(self.path, mmap_mode="r")[start : start + paths])
+                    continue
+                shape = (min(paths, self.shape[0] - start), *self.shape[1:])
+                size = math.prod(shape) * self.dtype.itemsize
+                if len(data := file.read(size)) < size:
+                    raise EOFError
+                yield np.frombuffer(data, self.dtype).reshape(shape)
+
+    def _samples_member(self) -> str:
+        candidates = [name for name in self._members if name not in ("ts", "x0", "run")]
+        if "samples" in candidates:
+            return self._members["samples"]
+        if len(candidates) != 1:
+            raise ValueError(f"none of its arrays, {sorted(self._members)}, is named samples")
+        return self._members[candidates[0]]
+
+    @contextlib.contextmanager
+    def _open(self, member: str | None) -> Iterator[IO[bytes]]:
+        if member is None:
+            with self.path.open("rb") as file:
+                yield file
+        else:
+            with zipfile.ZipFile(self.path) as archive, archive.open(member) as stream:
+                yield stream
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        remedy = "Save the numbers again with np.save, or samples with np.savez(file, samples=...)."
+        try:
+            yield
+        except (EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{self.path} is truncated or damaged. {remedy}") from error
+        # zipfile raises RuntimeError for a password, or a compression method that it lacks.
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(f"Cannot read {self.path}: {error}. {remedy}") from error
+
+
+def _require_one_array(stored_bytes: int, array_bytes: int) -> None:
+    if stored_bytes < array_bytes:
+        raise EOFError
+    if stored_bytes > array_bytes:
+        raise ValueError(
+            "it holds more than one array, as when np.save is called twice on an open file. "
+            "Join them with np.concatenate"
+        )
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    major, _ = npy.read_magic(file)
+    read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+    try:
+        shape, fortran, dtype = read(file)
+    except (SyntaxError, TypeError, tokenize.TokenError):
+        raise ValueError("its header is damaged") from None
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its header is damaged, and gives the shape {shape}")
+    if dtype.hasobject:
+        raise ValueError("it holds pickled Python objects, which are never loaded")
+    if dtype.kind == "V" and dtype.names is None:
+        raise ValueError(
+            "it holds bytes of no stated type, which is how NumPy saves bfloat16 and float8. "
+            "Convert the array with .astype(np.float32), or for this file's bfloat16 use "
+            "np.load(file).view(jax.numpy.bfloat16).astype(np.float32)"
+        )
+    return shape, fortran, dtype

@@ -1,0 +1,1 @@
+"""Many paths at once: the fused loop, its derivatives, and streamed moments."""

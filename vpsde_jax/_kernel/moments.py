@@ -1,0 +1,130 @@
+"""Means and variances of any number of paths, in bounded memory."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, UInt32
+
+from .._core.inputs import MAX_PATHS, Numbers, as_count, as_key, is_traced
+from .._core.tuning import compiled_kernel, tile_paths
+from .._noise.keys import PathKeys
+from .._schedules.base import Schedule
+from .._stepping.solvers import Solver
+from .._stepping.table import StepTable
+from .devices import call_on_devices, on_each_device
+from .loop import run_table
+from .simulate import Plan, prepare
+
+# Called with the work done so far and the work in all.
+Progress = Callable[[int, int], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """Centred statistics in float64. Those of disjoint samples merge without loss."""
+
+    count: int
+    mean: Float[np.ndarray, "*shape"]
+    squares: Float[np.ndarray, "*shape"]  # Σ(x - mean)²
+
+    @classmethod
+    def empty(cls) -> "Moments":
+        return cls(0, np.zeros(()), np.zeros(()))
+
+    @classmethod
+    def of(cls, samples: Float[np.ndarray, "count *shape"]) -> "Moments":
+        """The moments along the first axis."""
+        mean = samples.mean(axis=0, dtype=np.float64)
+        centred = samples - mean
+        return cls(len(samples), mean, np.einsum("n...,n...->...", centred, centred))
+
+    @property
+    def variance(self) -> Float[np.ndarray, "*shape"]:
+        """The unbiased estimate, with count - 1 below. NaN for one path."""
+        return self.squares / (self.count - 1 or np.nan)
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both samples together."""
+        count = self.count + other.count
+        shift, share = other.mean - self.mean, other.count / max(count, 1)
+        squares = self.squares + other.squares + shift**2 * (self.count * share)
+        return Moments(count, self.mean + shift * share, squares)
+
+
+def estimate_moments(
+    schedule: Schedule,
+    x0: Numbers,
+    ts: Numbers,
+    *,
+    key: PRNGKeyArray,
+    paths: int,
+    steps: int = 1000,
+    solver: Solver = diffrax.Euler(),
+    progress: Progress | None = None,
+) -> Moments:
+    """The moments of `simulate`'s paths, streamed over every device of every process."""
+    key, paths = as_key(key), as_count(paths, "paths", MAX_PATHS)
+    return stream_moments(prepare(schedule, x0, ts, steps, solver), key, paths, progress)
+
+
+def stream_moments(plan: Plan, key: PRNGKeyArray, paths: int, progress: Progress | None) -> Moments:
+    """The moments of a prepared simulation."""
+    table, means, _ = plan
+    if is_traced(table, means, key):
+        raise ValueError(
+            "estimate_moments merges its chunks on the host, so it cannot run under jit, vmap or "
+            "grad. There, use simulate with verify.compare."
+        )
+    devices = tuple(jax.devices())
+    keys, size = PathKeys.of(key, paths), means.size // len(means)
+    chunk = tile_paths(-(-paths // len(devices)), len(means), size)
+
+    def launch(first: int) -> Array:
+        start = keys.skip(np.uint32(first))
+        return call_on_devices(_summarise, devices, table, start, np.uint32(paths), chunk, size)
+
+    total = Moments.empty()
+    pending = launch(0)
+    while total.count < paths:
+        # The devices start on the next round while the host merges this one.
+        summaries, following = pending, total.count + chunk * len(devices)
+        if following < paths:
+            pending = launch(following)
+        with np.errstate(invalid="ignore"):
+            for mean, squares in np.asarray(summaries, np.float64):
+                total = total.merge(Moments(min(chunk, paths - total.count), mean, squares))
+        if progress is not None:
+            progress(total.count, paths)
+    mean = np.asarray(means, np.float64) + total.mean.reshape(means.shape)
+    return Moments(paths, mean, total.squares.reshape(means.shape))
+
+
+@compiled_kernel
+def _summarise(
+    table: StepTable,
+    keys: PathKeys,
+    paths: UInt32[Array, ""],
+    chunk: int,
+    size: int,
+    devices: tuple[Any, ...],
+) -> Float[Array, "devices 2 times size"]:
+    """Each device's mean and sum of squares, for paths from zero. Every process gets them all."""
+
+    def summarise(shared: tuple[StepTable, Array, Array], own: PathKeys) -> Array:
+        table, start, paths = shared
+        zeros = jnp.zeros((len(table.saves), size), table.growth.dtype)
+        states = jnp.moveaxis(run_table(table, zeros, own, chunk), 0, 1)
+        # Counted from the start of the round, since a path's own number may pass 2³².
+        numbers = own.first - start + jnp.arange(chunk, dtype=jnp.uint32)
+        counted = (numbers < paths - start)[:, None]
+        count = jnp.maximum(counted.sum(), 1).astype(states.dtype)
+        mean = jnp.where(counted, states, 0).sum(axis=1) / count
+        squares = jnp.where(counted, (states - mean[:, None]) ** 2, 0).sum(axis=1)
+        return jnp.stack([mean, squares])
+
+    return on_each_device(summarise, chunk, devices, gather=True)((table, keys.first, paths), keys)

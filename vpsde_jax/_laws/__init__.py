@@ -1,0 +1,1 @@
+"""The exact laws: of a point, and of a mixture."""

@@ -1,0 +1,150 @@
+"""`Mixture`, and the checks on its parameters."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._core.compiling import compiled
+from .._core.inputs import Numbers, as_finite, as_key, as_real, first_index, float_dtype, is_traced
+from .._noise.source import standard_normal
+from .._schedules.base import Schedule, as_schedule
+from . import posterior
+from .closed_form import as_shape
+
+
+class Mixture(eqx.Module):
+    """Σₖ weightₖ·N(meanₖ, covarianceₖ) in d dimensions. The weights are scaled to sum to 1.
+
+    Points have shape `(..., d)`.
+    """
+
+    weights: Float[Array, " k"]
+    means: Float[Array, "k d"]
+    covariances: Float[Array, "k d d"]
+
+    # Lets `jax.jit` take a bound method; hashing the arrays would fail.
+    __hash__ = object.__hash__
+
+    def __init__(self, weights: Numbers, means: Numbers, covariances: Numbers):
+        weights = as_finite(weights, "weights", np.float64)
+        self.means = as_finite(means, "means", np.float64)
+        self.covariances = as_finite(covariances, "covariances", np.float64)
+        _require_shapes(weights, self.means, self.covariances)
+        if not is_traced(weights):
+            _require_weights(np.asarray(weights))
+        if not is_traced(self.covariances):
+            _require_positive_definite(np.asarray(self.covariances))
+        self.weights = weights / weights.sum()
+
+    def noised(self, schedule: Schedule, t: Numbers) -> "Mixture":
+        """The law of x(t) when x₀ has this one."""
+        t = as_schedule(schedule).checked_times(t, "t", float_dtype(t))
+        if t.ndim:
+            raise ValueError(f"t must be one time, but has shape {t.shape}. Use jax.vmap for many.")
+        return self.scaled(schedule.alpha(t), schedule.variance(t))
+
+    @compiled
+    def scaled(self, alpha: Float[Any, ""], variance: Float[Any, ""]) -> "Mixture":
+        """The law of α·x + √variance·ε."""
+        own = self.cast(alpha.dtype)
+        identity = jnp.eye(own.means.shape[1], dtype=alpha.dtype)
+        moved = (alpha * own.means, alpha**2 * own.covariances + variance * identity)
+        return eqx.tree_at(lambda mixture: (mixture.means, mixture.covariances), own, moved)
+
+    def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "*n d"]:
+        """Draws of shape `(*shape, d)`."""
+        return _sample(self.cast(float_dtype()), as_key(key), as_shape(shape))
+
+    def log_prob(self, x: Numbers) -> Float[Array, "*n"]:
+        """The log density."""
+        return posterior.log_prob(self, self._points(x))
+
+    def score(self, x: Numbers) -> Float[Array, "*n d"]:
+        """The gradient of `log_prob`."""
+        return posterior.score(self, self._points(x))
+
+    def predict_noise(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
+        """E[ε | x(t) = x], the ideal ε-network. `t` is one time, or one for each point."""
+        return self._predict(schedule, x, t).noise
+
+    def predict_x0(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
+        """E[x₀ | x(t) = x]."""
+        return self._predict(schedule, x, t).x0
+
+    def predict_velocity(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
+        """E[αε - σx₀ | x(t) = x], the ideal v-network."""
+        return self._predict(schedule, x, t).velocity
+
+    def predict_score(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
+        """The score of the noised mixture."""
+        return self._predict(schedule, x, t).score
+
+    def _predict(self, schedule: Schedule, x: Numbers, t: Numbers) -> posterior.Predictions:
+        x = self._points(x)
+        t = as_schedule(schedule).checked_times(t, "t", x.dtype)
+        if t.shape not in ((), x.shape[:-1]):
+            raise ValueError(f"t must be one time or have shape {x.shape[:-1]}, not {t.shape}.")
+        return posterior.predict(self, schedule, x, t)
+
+    def _points(self, x: Numbers) -> Float[Any, "*n d"]:
+        points = as_real(x, "x", float_dtype(x))
+        if points.shape[-1:] != self.means.shape[-1:]:
+            raise ValueError(
+                f"The last axis of x must have length d = {self.means.shape[-1]}, but x has shape "
+                f"{points.shape}."
+            )
+        return points
+
+    def cast(self, dtype: Any) -> "Mixture":
+        """The same mixture in JAX arrays of `dtype`."""
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
+
+
+@compiled
+def _sample(mixture: Mixture, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    choice_key, noise_key = jax.random.split(key)
+    chosen = jax.random.choice(choice_key, len(mixture.weights), shape, p=mixture.weights)
+    size = mixture.means.shape[1]
+    noise = standard_normal(
+        jax.random.key_data(noise_key), (chosen.size, size), mixture.means.dtype
+    )
+    roots = jnp.linalg.cholesky(mixture.covariances)
+
+    def draw(k: Array, noise: Array) -> Array:
+        return mixture.means[k] + (roots[k] * noise).sum(axis=-1)
+
+    return posterior.map_points(draw, size**2, chosen.ravel(), noise).reshape(*shape, size)
+
+
+def _require_shapes(weights: Any, means: Any, covariances: Any) -> None:
+    fits = means.ndim == 2 and means.size and weights.shape == means.shape[:1]
+    if not (fits and covariances.shape == (*means.shape, means.shape[1])):
+        raise ValueError(
+            "weights, means and covariances must have shapes (K,), (K, d) and (K, d, d), not "
+            f"{weights.shape}, {means.shape} and {covariances.shape}."
+        )
+
+
+def _require_weights(weights: Float[np.ndarray, " k"]) -> None:
+    if (weights < 0).any() or not weights.any():
+        raise ValueError(f"weights cannot be negative or all zero, but are {weights}.")
+
+
+def _require_positive_definite(covariances: Float[np.ndarray, "k d d"]) -> None:
+    asymmetry = np.abs(covariances - covariances.swapaxes(1, 2)).max(axis=(1, 2))
+    eigenvalues = np.linalg.eigvalsh(covariances)
+    # Cholesky's factorisation fails where a correlation rounds to ±1.
+    scales = np.sqrt(np.abs(np.diagonal(covariances, axis1=1, axis2=2)) + 1e-300)
+    slack = np.linalg.eigvalsh(covariances / scales[:, None] / scales[..., None])[:, 0]
+    bad = (slack <= 4 * np.finfo(float_dtype()).eps) | (asymmetry > 1e-5 * eigenvalues[:, -1])
+    if bad.any():
+        (k,) = first_index(bad)
+        raise ValueError(
+            f"covariances[{k}] is not symmetric positive definite in {float_dtype()}: its least "
+            f"eigenvalue is {eigenvalues[k, 0]:g} and it is asymmetric by {asymmetry[k]:g}. For a "
+            "point mass, use a small multiple of the identity."
+        )

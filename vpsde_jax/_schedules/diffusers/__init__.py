@@ -1,0 +1,1 @@
+"""Schedules from the scheduler configs of Hugging Face diffusers."""

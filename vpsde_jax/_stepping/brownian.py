@@ -1,0 +1,96 @@
+"""Brownian motion on a fixed grid, at the cost of one normal per step."""
+
+import math
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+
+from .._core.inputs import Numbers, as_finite, as_key, float_dtype, is_traced
+from .._core.numerics import epsilon, safe_sqrt
+from .._noise.source import Stream, standard_normal
+
+
+def scaled_increment(
+    dt: Float[Array, ""], normals: list[Float[Array, "..."]]
+) -> diffrax.AbstractBrownianIncrement:
+    """W ~ N(0, dt) from one standard normal, and also H ~ N(0, dt/12) from two."""
+    root = safe_sqrt(jnp.maximum(dt, 0))
+    if len(normals) == 1:
+        return diffrax.BrownianIncrement(dt, root * normals[0])
+    return diffrax.SpaceTimeLevyArea(dt, root * normals[0], root / math.sqrt(12) * normals[1])
+
+
+class GridBrownianPath(diffrax.AbstractBrownianPath):
+    """Brownian increments over the steps between consecutive times in `ts`.
+
+    The solver must step on that grid, by `diffrax.StepTo(ts)` or by a matching `dt0`. Any other
+    interval is an error. ShARK, SEA and SRA1 need `levy_area=diffrax.SpaceTimeLevyArea`.
+    """
+
+    ts: Float[Array, " nodes"]
+    shape: tuple[int, ...] = eqx.field(static=True)
+    # Not the key, which every step uses and `debug_key_reuse` would count as used up.
+    key_words: UInt32[Array, " words"]
+    levy_area: Any = eqx.field(static=True)
+
+    def __init__(
+        self,
+        ts: Numbers,
+        shape: tuple[int, ...],
+        key: PRNGKeyArray,
+        levy_area: Any = diffrax.BrownianIncrement,
+    ):
+        times = as_finite(ts, "ts", float_dtype(ts))
+        unsorted = not is_traced(times) and times.ndim and (np.diff(np.asarray(times)) < 0).any()
+        if times.ndim != 1 or times.size < 2 or unsorted:
+            raise ValueError("ts must list two or more times in increasing order.")
+        if levy_area not in (diffrax.BrownianIncrement, diffrax.SpaceTimeLevyArea):
+            raise ValueError(
+                f"levy_area must be diffrax.BrownianIncrement or diffrax.SpaceTimeLevyArea, not "
+                f"{levy_area}. For others, use diffrax.VirtualBrownianTree."
+            )
+        self.ts = jnp.asarray(times)
+        self.shape = tuple(shape)
+        self.key_words = jax.random.key_data(as_key(key))
+        self.levy_area = levy_area
+
+    @property
+    def t0(self) -> Float[Array, ""]:  # type: ignore[override]
+        return self.ts[0]
+
+    @property
+    def t1(self) -> Float[Array, ""]:  # type: ignore[override]
+        return self.ts[-1]
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
+        """The increment over the step from `t0` to `t1`."""
+        if t1 is None:
+            raise ValueError("GridBrownianPath has increments only. Pass both ends of a step.")
+        t0, t1 = jnp.asarray(t0, self.ts.dtype), jnp.asarray(t1, self.ts.dtype)
+        middle = (t0 + t1) / 2
+        end = jnp.searchsorted(
+            self.ts, jnp.where(middle < t1, middle, t0), side="right", method="scan_unrolled"
+        ).clip(1, len(self.ts) - 1)
+        miss = jnp.maximum(jnp.abs(self.ts[end - 1] - t0), jnp.abs(self.ts[end] - t1))
+        rounding = 8 * epsilon(self.ts) * jnp.maximum(jnp.abs(self.t0), jnp.abs(self.t1))
+        rounding = jnp.minimum(rounding, (self.ts[end] - self.ts[end - 1]) / 4)
+        end = eqx.error_if(
+            end,
+            (t1 > t0) & (miss > rounding) | (t1 < t0 - rounding),
+            "GridBrownianPath was asked for an interval that is not one step of its grid. Solve "
+            "with stepsize_controller=diffrax.StepTo(ts), or use diffrax.VirtualBrownianTree.",
+        )
+        streams = [Stream.INCREMENT]
+        if use_levy and self.levy_area is diffrax.SpaceTimeLevyArea:
+            streams.append(Stream.LEVY_AREA)
+        increment = scaled_increment(t1 - t0, [self.normal(stream, end) for stream in streams])
+        return increment if use_levy else increment.W
+
+    def normal(self, stream: int, node: Int[Array, ""]) -> Float[Array, "..."]:
+        """The standard normal of the step that ends at `ts[node]`. No step uses node 0."""
+        return standard_normal(self.key_words, self.shape, self.ts.dtype, stream, node)

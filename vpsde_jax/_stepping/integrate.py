@@ -1,0 +1,83 @@
+"""`diffrax.diffeqsolve` on exactly the grid that was asked for."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._core.meshes import with_invariant_inputs
+from .brownian import GridBrownianPath
+from .grid import Grid
+from .solvers import Normals, Stepper
+from .terms import Process, Span, make_terms
+
+
+class _OnGrid(diffrax.AbstractItoSolver):
+    """Runs `stepper` over `times`, while diffeqsolve's own clock counts the steps up to 0.
+
+    On real times diffeqsolve would snap those near the end to it, and refuse the empty steps that
+    pad a grid. It snaps nothing to 0.
+    """
+
+    stepper: Stepper
+    times: Float[Array, " nodes"]
+    path: GridBrownianPath | None
+    noise_boost: Float[Array, " nodes"] | None
+    term_structure: ClassVar = diffrax.AbstractTerm
+    interpolation_cls: ClassVar[Callable[..., Any]] = diffrax.LocalLinearInterpolation
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
+        span, normals = self._step_at(t0)
+        return self.stepper.init(args[0], span, y0, normals)
+
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
+    ) -> Any:
+        span, normals = self._step_at(t0)
+        y1, state, result = self.stepper.step(args[0], span, y0, normals, solver_state)
+        return y1, None, {"y0": y0, "y1": y1}, state, result
+
+    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+        span, normals = self._step_at(t0)
+        terms = self.stepper.terms(span, normals)
+        return self.stepper.solver.func(terms, span[0], y0, (args[0], span))
+
+    def _step_at(self, clock: Float[Array, ""]) -> tuple[Span, Normals | None]:
+        """The step's ends, and its noise by number, with no search by time."""
+        end, path = clock.astype(jnp.int32) + len(self.times), self.path
+        span = (self.times[end - 1], self.times[end])
+        if path is None:
+            return span, None
+        boost = 1 if self.noise_boost is None else self.noise_boost[end]
+        return span, lambda stream: boost * path.normal(stream, end)
+
+
+@with_invariant_inputs
+def integrate_on_grid(
+    process: Process,
+    stepper: Stepper,
+    grid: Grid,
+    x: Array,
+    path: GridBrownianPath | None,
+    noise_boost: Float[Array, " nodes"] | None = None,
+) -> Float[Array, "saves *shape"]:
+    """The states at the grid's saves. With no `path`, only the drift acts."""
+    steps = len(grid.times) - 1
+    clock = jnp.arange(-steps, 1).astype(x.dtype)
+    with jax.default_matmul_precision("highest"):
+        solution = diffrax.diffeqsolve(
+            make_terms(None),
+            _OnGrid(stepper, grid.times, path, noise_boost),
+            t0=clock[0],
+            t1=clock[-1],
+            dt0=None,
+            y0=x,
+            args=(process, (grid.times[0], grid.times[-1])),
+            saveat=diffrax.SaveAt(ts=clock[grid.saves]),
+            stepsize_controller=diffrax.StepTo(clock),
+            max_steps=steps,
+        )
+    return solution.ys

@@ -1,0 +1,165 @@
+"""One path, through `diffrax.diffeqsolve`."""
+
+from typing import Any
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from .._core.compiling import compiled
+from .._core.inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced
+from .._core.memory import require_memory
+from .._core.meshes import with_invariant_inputs
+from .._core.numerics import nan_unless, safe_sqrt
+from .._noise.source import Stream
+from .._schedules.base import Schedule, as_save_times
+from .brownian import GridBrownianPath
+from .grid import make_grid
+from .integrate import integrate_on_grid
+from .resolution import require_resolved, unresolved
+from .scheme import can_step, make_scheme, unsteppable_error
+from .solvers import (
+    Solver,
+    Stepper,
+    as_fixed_stepper,
+    as_stepper,
+    levy_area_of,
+    name_of,
+    solver_shape,
+)
+from .stability import blow_up_error
+from .table import start_coefficients
+from .terms import Forward, make_terms
+
+_MAX_ADAPTIVE_STEPS = 2**20
+
+
+def solve_path(
+    schedule: Schedule,
+    x0: Numbers,
+    ts: Numbers,
+    *,
+    key: PRNGKeyArray,
+    steps: int = 1000,
+    solver: Solver = diffrax.Euler(),
+    stepsize_controller: diffrax.AbstractAdaptiveStepSizeController | None = None,
+) -> Float[Array, "times *shape"]:
+    """One path from `x0`, saved at `ts`.
+
+    With a `stepsize_controller`, `steps` sets only the first step, and the noise comes from a
+    `diffrax.VirtualBrownianTree`, so the path differs from the fixed-step one.
+    """
+    x0 = as_state(x0)
+    ts = as_save_times(schedule, ts, x0.dtype)
+    steps = as_count(steps, "steps", MAX_STEPS)
+    require_memory((len(ts), *x0.shape), x0.dtype, "Save fewer times.")
+    if stepsize_controller is None:
+        stepper = as_fixed_stepper(solver, solver_shape(x0))
+    else:
+        stepper = as_stepper(solver, solver_shape(x0))
+        _require_adaptive(solver, stepsize_controller)
+    states, flags, scales = _solve_path(
+        schedule, x0, ts, as_key(key), steps, stepper, stepsize_controller
+    )
+    if not is_traced(flags):
+        steppable, stable, resolved, finite = np.asarray(flags)
+        if steppable and not stable:
+            raise blow_up_error(schedule, stepper.name, float(ts[-1]), steps)
+        if not resolved:
+            require_resolved(scales[0], scales[1], x0.dtype, ts)
+        if not (steppable and finite):
+            raise unsteppable_error(schedule, ts, stepper)
+    return states
+
+
+def _require_adaptive(solver: Solver, controller: Any) -> None:
+    if not isinstance(controller, diffrax.AbstractAdaptiveStepSizeController):
+        raise ValueError(
+            "stepsize_controller must be adaptive, such as diffrax.PIDController. For fixed "
+            "steps, leave it out and pass steps."
+        )
+    embedded = isinstance(solver, diffrax.AbstractSRK) and solver.tableau.b_error is not None
+    if not (embedded or isinstance(solver, diffrax.AbstractAdaptiveSolver)):
+        raise ValueError(
+            f"{name_of(solver)} has no error estimate for a stepsize_controller to use. Pass "
+            "solver=diffrax.Heun() or diffrax.ShARK()."
+        )
+
+
+@compiled
+def _solve_path(
+    schedule: Schedule,
+    x0: Array,
+    ts: Array,
+    key: PRNGKeyArray,
+    steps: int,
+    stepper: Stepper,
+    controller: Any,
+) -> tuple[Array, Bool[Array, "4"], Float[Array, "2 times"]]:
+    """The path, the checks that it passed, and the sizes of its mean and its noise."""
+    steppable = can_step(schedule, ts, stepper)
+    x = x0.reshape(solver_shape(x0))
+    grid = make_grid(ts, steps, steps)
+    path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
+    growth, noise = start_coefficients(schedule, x.dtype)
+    x = x + (growth * x + noise * path.normal(Stream.INCREMENT, jnp.zeros((), jnp.int32)))
+    if controller is None:
+        # The steps need not be affine here. Those from x = 1 still show an instability.
+        scheme = make_scheme(schedule, stepper, ts, steps, steps)
+        stable = scheme.stable
+        states = integrate_on_grid(Forward(schedule), stepper, grid, x, path, scheme.noise_boost)
+    else:
+        stable = jnp.array(True)
+        # With no time to cover, the controller does not search for a step through NaN.
+        states = _integrate_adaptively(
+            schedule, x, jnp.where(steppable, ts, 0), key, steps, stepper, controller
+        )
+
+    # This route steps the whole state, so its roundings add up over the steps taken.
+    taken = jnp.where(ts > 0, ts / ts[-1], 0) * steps
+    magnitude = schedule.alpha(ts) * jnp.max(jnp.abs(x0)) * jnp.sqrt(jnp.maximum(1, taken / 12))
+    std = safe_sqrt(schedule.variance(ts))
+    resolved = ~unresolved(magnitude, std, x0.dtype).any()
+    return (
+        nan_unless(steppable & stable & resolved, states.reshape(len(ts), *x0.shape)),
+        jnp.stack([steppable, stable, resolved, jnp.isfinite(states).all()]),
+        jax.lax.stop_gradient(jnp.stack([magnitude, std])),
+    )
+
+
+@with_invariant_inputs
+def _integrate_adaptively(
+    schedule: Schedule,
+    x: Array,
+    ts: Array,
+    key: PRNGKeyArray,
+    steps: int,
+    stepper: Stepper,
+    controller: Any,
+) -> Array:
+    start = jnp.zeros_like(ts[-1])
+    horizon = jax.lax.stop_gradient(jnp.where(ts[-1] > 0, ts[-1], 1))
+    tree = diffrax.VirtualBrownianTree(
+        start,
+        horizon,
+        tol=horizon / _MAX_ADAPTIVE_STEPS,
+        shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
+        key=key,
+        levy_area=levy_area_of(stepper.solver),
+    )
+    return diffrax.diffeqsolve(
+        # A new function keeps diffeqsolve from reusing its trace of a solver that has changed.
+        make_terms(lambda *span, **options: tree.evaluate(*span, **options)),
+        stepper.solver,
+        t0=start,
+        t1=ts[-1],
+        dt0=jnp.where(ts > 0, ts, horizon).min(initial=jnp.inf).clip(max=horizon / steps),
+        y0=x,
+        args=(Forward(schedule), (start, ts[-1])),
+        saveat=diffrax.SaveAt(ts=ts),
+        # Interpolating to a save time would lose variance.
+        stepsize_controller=diffrax.ClipStepSizeController(controller, step_ts=ts),
+        max_steps=_MAX_ADAPTIVE_STEPS,
+    ).ys

@@ -1,0 +1,199 @@
+"""Which diffrax solvers can do what, and how to take one step with any of them."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._core.compiling import UserCode
+from .._core.inputs import float_dtype
+from .._core.numerics import epsilon, nan_unless
+from .._core.snapshot import fingerprint
+from .._schedules.formulas import Linear
+from .brownian import scaled_increment
+from .exact import Exact
+from .terms import Forward, Process, Span, make_terms
+
+Solver = diffrax.AbstractSolver
+# A step's standard normal for W, given 0, and for H, given 1.
+Normals = Callable[[int], Float[Array, "*shape"]]
+
+_STATEFUL = (diffrax.ReversibleHeun, diffrax.LeapfrogMidpoint)
+_FOR_OTHER_EQUATIONS = (
+    diffrax.AbstractFosterLangevinSRK,
+    diffrax.SemiImplicitEuler,
+    diffrax.KenCarp3,
+    diffrax.KenCarp4,
+    diffrax.KenCarp5,
+    diffrax.Sil3,
+)
+
+
+class Stepper(eqx.Module):
+    """A solver whose step is diffrax's or this package's, and so is known to be affine."""
+
+    solver: Solver
+
+    @property
+    def name(self) -> str:
+        return name_of(self.solver)
+
+    @property
+    def is_exact(self) -> bool:
+        return type(self.solver) is Exact
+
+    @property
+    def streams(self) -> int:
+        """How many standard normals a step takes in each coordinate."""
+        return 2 if levy_area_of(self.solver) is diffrax.SpaceTimeLevyArea else 1
+
+    def init(self, process: Process, span: Span, x: Array, normals: Normals | None) -> Any:
+        """The solver's own state before its first step."""
+        return self.solver.init(self.terms(span, normals), *span, x, (process, span))
+
+    def step(
+        self, process: Process, span: Span, x: Array, normals: Normals | None, state: Any
+    ) -> tuple[Array, Any, diffrax.RESULTS]:
+        """The new x, the solver's new state, and its result. An empty step changes nothing."""
+        # Declaring a jump stops a solver from reusing the last step's β, which may have jumped.
+        moved, _, _, new_state, result = self.solver.step(
+            self.terms(span, normals), *span, x, (process, span), state, True
+        )
+        moved, new_state = jax.tree.map(
+            lambda new, old: jnp.where(span[1] > span[0], new, old), (moved, new_state), (x, state)
+        )
+        return moved, new_state, result
+
+    def terms(self, span: Span, normals: Normals | None) -> diffrax.AbstractTerm:
+        """The terms of one step. With no `normals`, only the drift acts."""
+        if normals is None:
+            return make_terms(None)
+        t0, t1 = span
+
+        def control(start: Array, end: Array, use_levy: bool = False, **_: Any) -> Any:
+            # The noise over a part of the step is not known.
+            rounding = jnp.minimum(4 * epsilon(t1) * jnp.abs(t1), jnp.abs(t1 - t0) / 4)
+            whole = jnp.abs(start - t0) + jnp.abs(end - t1) <= rounding
+            streams = range(self.streams if use_levy else 1)
+            increment = scaled_increment(nan_unless(whole, t1 - t0), list(map(normals, streams)))
+            return increment if use_levy else increment.W
+
+        return make_terms(control)
+
+    def with_forward_mode(self) -> "Stepper":
+        """diffrax's default loop over Runge-Kutta stages has reverse mode only."""
+        return dataclasses.replace(self, solver=_with_forward_mode(self.solver))
+
+
+class CustomStepper(Stepper, UserCode):
+    """A solver with a step of its own, of which nothing is assumed."""
+
+    shape: tuple[int, ...] = eqx.field(static=True)  # Of the states that it is given.
+    # Changes with anything that the step reads, so that no old compilation is reused.
+    version: Hashable = eqx.field(static=True)
+
+
+def as_stepper(solver: Any, shape: tuple[int, ...], noisy: bool = True) -> Stepper:
+    """Refuse what cannot integrate an SDE of this form."""
+    if not isinstance(solver, diffrax.AbstractSolver):
+        raise ValueError(f"solver must be an instance, such as diffrax.Heun(), not {solver!r}.")
+    if isinstance(solver, _FOR_OTHER_EQUATIONS):
+        raise ValueError(
+            f"{name_of(solver)} is for equations of another form. Use Euler, Heun or ShARK."
+        )
+    if not _has_custom_code(solver):
+        return Stepper(solver)
+
+    def step(span: Span, x: Array) -> Array:
+        stepper, normals = Stepper(solver).with_forward_mode(), (lambda _: x) if noisy else None
+        state = stepper.init(Forward(Linear()), span, x, normals)
+        return stepper.step(Forward(Linear()), span, x, normals, state)[0]
+
+    if _needs_controller(solver):
+        return CustomStepper(solver, shape, object())
+    time, state = (jax.ShapeDtypeStruct(s, float_dtype()) for s in ((), shape))
+    return CustomStepper(solver, shape, fingerprint(step, (time, time), state))
+
+
+def as_fixed_stepper(solver: Any, shape: tuple[int, ...], noisy: bool = True) -> Stepper:
+    """Also refuse a solver that needs a step-size controller."""
+    if isinstance(solver, diffrax.HalfSolver):
+        raise ValueError(
+            "HalfSolver steps off the grid. Pass the solver that it wraps, or use solve_path with "
+            "a stepsize_controller."
+        )
+    if _needs_controller(solver):
+        raise ValueError(
+            f"With fixed steps, {name_of(solver)} needs its own tolerances. Pass "
+            "root_finder=diffrax.VeryChord(rtol=..., atol=...), or use an explicit solver."
+        )
+    return as_stepper(solver, shape, noisy)
+
+
+def as_one_step_stepper(solver: Any, x0: Any) -> Stepper:
+    """Also refuse a solver whose step is known not to depend on the state and the noise alone."""
+    if isinstance(solver, _STATEFUL):
+        raise ValueError(
+            f"{name_of(solver)} carries state from step to step, so it has no table of independent "
+            "steps. Use solve_path, under jax.vmap for many paths, or a one-step solver such as "
+            "Heun."
+        )
+    return as_fixed_stepper(solver, solver_shape(x0))
+
+
+def solver_shape(x0: Any) -> tuple[int, ...]:
+    """A solver is given a number, or a flat vector."""
+    return (x0.size,) if x0.ndim else ()
+
+
+def name_of(solver: Solver) -> str:
+    return type(solver).__name__
+
+
+def levy_area_of(solver: Solver) -> Any:
+    """The kind of Brownian increment that the solver, or any solver inside it, reads."""
+    needs = (getattr(s, "minimal_levy_area", diffrax.BrownianIncrement) for s in _nested(solver))
+    if any(issubclass(needed, diffrax.AbstractSpaceTimeLevyArea) for needed in needs):
+        return diffrax.SpaceTimeLevyArea
+    return diffrax.BrownianIncrement
+
+
+def _is_solver(node: Any) -> bool:
+    return isinstance(node, diffrax.AbstractSolver)
+
+
+def _nested(solver: Solver) -> list[Solver]:
+    """The solver, and all that it holds."""
+    held = filter(_is_solver, jax.tree.leaves(list(vars(solver).values()), _is_solver))
+    return [solver, *(each for inner in held for each in _nested(inner))]
+
+
+def _has_custom_code(solver: Solver) -> bool:
+    methods = (getattr(type(s), name) for s in _nested(solver) for name in ("init", "step", "func"))
+    return any(not method.__module__.startswith(("diffrax.", "vpsde_jax.")) for method in methods)
+
+
+def _needs_controller(solver: Any) -> bool:
+    if not isinstance(solver, diffrax.AbstractImplicitSolver):
+        return False
+    tolerances = (solver.root_finder.rtol, solver.root_finder.atol)
+    return not all(isinstance(tolerance, int | float) for tolerance in tolerances)
+
+
+def _with_forward_mode(solver: Solver) -> Solver:
+    if isinstance(solver, diffrax.AbstractRungeKutta | diffrax.AbstractSRK):
+        kind = "lax" if isinstance(solver, diffrax.AbstractSRK) else "bounded"
+        changed = jax.tree.map(lambda leaf: leaf, solver)
+        # A subclass may have any constructor, so this changes a copy.
+        object.__setattr__(changed, "scan_kind", kind)
+        return changed
+    return jax.tree.map(
+        lambda node: _with_forward_mode(node) if _is_solver(node) else node,
+        solver,
+        is_leaf=lambda node: node is not solver and _is_solver(node),
+    )

@@ -1,0 +1,51 @@
+"""Steps that are too long for the schedule, and blow the state up."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .._core.inputs import MAX_STEPS
+from .._schedules.base import Schedule
+
+STIFF = 2.0  # From this βh on, an Euler step overshoots zero.
+_ACCURATE = 0.2  # At this βh, Euler's std is 2.6% high.
+# In a run this short, overshooting is the coarse grid's error that an experiment sets out to see.
+FEW_STEPS = 100
+
+
+def amplifies(stiff: Bool[Any, " n"], growth: Float[Any, " n"]) -> Bool[Any, ""]:
+    """Whether a stiff step leaves the state larger than it found it."""
+    return (stiff & (abs(1 + growth) > 1)).any()
+
+
+def inflates(
+    stiff: Bool[Any, " n"], variance: Float[Any, "*t"], exact_variance: Float[Any, "*t"]
+) -> Bool[Any, ""]:
+    """Whether stiff steps have more than doubled the variance."""
+    return stiff.any() & (variance > 2 * exact_variance).any()
+
+
+def stiff_steps(schedule: Schedule, times: Float[Array, " nodes"]) -> Bool[Array, " nodes-1"]:
+    beta = schedule.beta(times)
+    return jnp.maximum(beta[:-1], beta[1:]) * jnp.diff(times) > STIFF
+
+
+def blow_up_error(schedule: Schedule, name: str, end: float, steps: int) -> ValueError:
+    """The refusal, with a number of steps that works."""
+    with jax.enable_x64(True):
+        times = np.append(np.linspace(0, end, 4097), np.minimum(np.asarray(schedule.knots), end))
+        beta = np.asarray(schedule.beta(times))
+    needed = beta.max() * end / _ACCURATE
+    remedy = "Pass"
+    if needed <= MAX_STEPS:
+        unit = 10 ** max(int(math.log10(needed)) - 1, 0)
+        remedy = f"Use {math.ceil(needed / unit) * unit} steps, or pass"
+    return ValueError(
+        f"{name} is unstable with {steps:,} steps on {schedule}: β reaches {beta.max():.4g} at "
+        f"t = {times[beta.argmax()]:.4g}, and steps that long blow the state up. {remedy} "
+        "solver=Exact() (--solver exact). scheme_marginal gives the law of the unstable steps."
+    )

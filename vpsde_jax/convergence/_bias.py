@@ -1,0 +1,75 @@
+"""A scheme's bias, and the steps that it takes to bring it within a tolerance."""
+
+import bisect
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._core.compiling import compiled
+from .._core.inputs import MAX_STEPS, Numbers, as_fraction, as_state
+from .._schedules.base import Schedule, as_save_times
+from .._stepping.scheme import make_scheme, require_law
+from .._stepping.solvers import Solver, Stepper, as_one_step_stepper
+
+# Save times split steps, so bias does not fall steadily at first. Try every count up to here.
+_EXHAUSTIVE = 1024
+_BATCH = 128
+_CAPACITIES = (2**13, 2**16, 2**19, 2**22, MAX_STEPS)
+
+
+def relative_bias(
+    mean_error: Float[Any, "..."], variance: Float[Any, "..."], exact_variance: Float[Any, "..."]
+) -> Float[np.ndarray, "2 ..."]:
+    """The errors of the mean and of the std, in units of the exact σ. Both are 0 where σ = 0."""
+    sigma = np.sqrt(exact_variance)
+    errors = np.stack(np.broadcast_arrays(mean_error, np.sqrt(variance) - sigma))
+    return errors / np.where(sigma > 0, sigma, np.inf)
+
+
+def steps_needed(
+    schedule: Schedule, solver: Solver, ts: Numbers, *, tolerance: float, x0: Numbers = 1.0
+) -> int:
+    """The fewest steps that put the mean within `tolerance`·σ, and the std within that fraction
+    of σ, at every time in `ts`. Past 1,024 steps it bisects, which assumes that bias keeps falling.
+    """
+    tolerance = as_fraction(tolerance, "tolerance")
+    x0 = np.asarray(as_state(x0, dtype=np.float64))
+    stepper, extremes = as_one_step_stepper(solver, x0), np.array([x0.min(), x0.max()])
+    times = as_save_times(schedule, ts, np.float64)
+
+    def within(counts: Int[np.ndarray, " n"], capacity: int) -> np.ndarray:
+        gain, shift, variance, steppable, affine = map(
+            np.asarray, _laws(schedule, stepper, times, counts, capacity)
+        )
+        require_law(schedule, stepper, times, steppable.any(), affine[steppable].all())
+        mean_error = np.abs(np.multiply.outer(extremes, gain - alpha) + shift).max(axis=0)
+        bias = relative_bias(mean_error, variance, exact_variance)
+        return np.abs(bias).max(axis=(0, 2)) <= tolerance
+
+    with jax.enable_x64(True), np.errstate(invalid="ignore"):
+        alpha, exact_variance = (
+            np.asarray(schedule.alpha(times)),
+            np.asarray(schedule.variance(times)),
+        )
+        for counts in np.arange(1, _EXHAUSTIVE + 1).reshape(-1, _BATCH):
+            if (enough := within(counts, _EXHAUSTIVE)).any():
+                return int(counts[enough.argmax()])
+        capacity = next((c for c in _CAPACITIES if within(np.array([c]), c)[0]), None)
+        if capacity is None:
+            raise ValueError(
+                f"{stepper.name} does not reach a tolerance of {tolerance:g} in {MAX_STEPS:,} "
+                "steps. Loosen it, or use a solver of higher order or Exact()."
+            )
+        return bisect.bisect_left(
+            range(capacity), True, _EXHAUSTIVE + 1, key=lambda n: within(np.array([n]), capacity)[0]
+        )
+
+
+@compiled
+def _laws(
+    schedule: Schedule, stepper: Stepper, ts: Array, counts: Int[Any, " n"], capacity: int
+) -> tuple[Array, ...]:
+    schemes = jax.vmap(lambda steps: make_scheme(schedule, stepper, ts, steps, capacity))(counts)
+    return schemes.gain, schemes.shift, schemes.variance, schemes.steppable, schemes.affine

@@ -1,0 +1,132 @@
+"""A solver's steps and the true solution's, as tables on the same Brownian motion.
+
+On a step of length h, with u = (s - t₀)/h and f(s) = e^(γ(s) - γ(t₁)) √β(s), the true noise is
+∫f dw = pW + qH + rZ. Here p and q project f onto 1 and ½ - u, r is what is left, and Z is an
+independent normal. Call these functions in float64.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._core.compiling import compiled
+from .._schedules.base import Schedule
+from .._schedules.quadrature import gauss, graded_mesh, integrate
+from .._stepping.affinity import is_affine, not_affine_error
+from .._stepping.solvers import Stepper
+from .._stepping.table import read_steps, start_coefficients
+
+# Growth, offset, then the factors on the normals behind W, H and Z. Column 0 is the start.
+Table = Float[np.ndarray, "5 rows"]
+
+_CHUNK = 4096  # Every step count is computed in pieces of this size, so all share one compilation.
+_NODES = 5
+_REFINEMENTS, _SPLIT_AT_ONCE = 60, 512
+
+
+def coupled_tables(
+    schedule: Schedule, stepper: Stepper, t: float, steps: int
+) -> tuple[Table, Table]:
+    """The solver's table and the true one, for `steps` equal steps to `t`."""
+    grid = np.arange(steps + 1) / steps * t
+    start = np.asarray(_start(schedule, jnp.float64))
+
+    def table(rows: Float[np.ndarray, "columns steps"]) -> Table:
+        result = np.zeros((5, steps + 1))
+        result[[0, 2], 0], result[: len(rows), 1:] = start, rows
+        return result
+
+    affine, *rows = _in_chunks(_checked_steps, (schedule, stepper), grid[:-1], grid[1:])
+    if np.isfinite(rows).all() and not affine.all():
+        raise not_affine_error(stepper)
+    scheme = table(np.array(rows))
+    # Exact() stands for the true solution itself.
+    return scheme, scheme if stepper.is_exact else table(_true_steps(schedule, grid))
+
+
+def unrolled(table: Table, x0: float) -> tuple[float, Float[np.ndarray, "3 rows"]]:
+    """The final state's mean, and its factor on every normal."""
+    # Where the platform has it, extended precision keeps a million factors at rounding.
+    survival = np.cumprod(1 + table[0, ::-1].astype(np.longdouble))[::-1].astype(np.float64)
+    weights = table[1:] * np.append(survival[1:], 1)
+    return survival[0] * x0 + weights[0].sum(), weights[1:]
+
+
+def _true_steps(
+    schedule: Schedule, grid: Float[np.ndarray, " nodes"]
+) -> Float[np.ndarray, "5 steps"]:
+    edges = np.union1d(grid, _smooth_panels(schedule, grid[-1]))
+    step = np.searchsorted(grid, edges[:-1], side="right") - 1
+    first_panels = np.searchsorted(edges, grid[:-1])
+    nodes, weights = (rule[:, None] for rule in gauss(_NODES))
+    widths, h = np.diff(edges), np.diff(grid)
+
+    def integral(values: Float[np.ndarray, "nodes panels"]) -> Float[np.ndarray, " steps"]:
+        return np.add.reduceat(widths * np.sum(weights * values, axis=0), first_panels)
+
+    f = _in_chunks(_integrand, (schedule,), edges[:-1], widths, grid[step + 1])
+    tilt = 0.5 - (edges[:-1] - grid[step] + nodes * widths) / h[step]
+    p, q = integral(f) / h, 12 * integral(f * tilt) / h
+    # Found by subtraction, r² would be negative on half the steps.
+    r_squared = integral((f - p[step] - q[step] * tilt) ** 2)
+    growth = np.expm1(-_in_chunks(type(schedule).gamma_between, (schedule,), grid[:-1], grid[1:]))
+    return np.stack(
+        [growth, np.zeros_like(h), p * np.sqrt(h), q * np.sqrt(h / 12), np.sqrt(r_squared)]
+    )
+
+
+def _smooth_panels(schedule: Schedule, t: float) -> Float[np.ndarray, " edges"]:
+    """Panels on which β is smooth: split at the knots, then halved around any other jump."""
+    knots = np.asarray(schedule.knots)
+    edges = np.union1d(graded_mesh() * t, knots[knots < t])
+    for _ in range(_REFINEMENTS):
+        errors = _in_chunks(_quadrature_error, (schedule,), edges[:-1], edges[1:])
+        worst = np.argsort(errors)[-_SPLIT_AT_ONCE:]
+        worst = worst[errors[worst] > 1e-12]
+        if not worst.size:
+            break
+        edges = np.union1d(edges, (edges[worst] + edges[worst + 1]) / 2)
+    if errors.max() > 1e-8:
+        raise ValueError(
+            f"β is too rough near t = {edges[errors.argmax()]:.4g} for exact errors: it jumps too "
+            "often, or is computed in float32. For a table, use Discrete."
+        )
+    return edges
+
+
+@compiled
+def _quadrature_error(schedule: Schedule, starts: Array, ends: Array) -> Array:
+    exact = schedule.gamma_between(starts, ends)
+    integral = integrate(schedule.beta, starts, ends, gauss(_NODES)) / 2
+    return jnp.abs(integral - exact)
+
+
+_start = compiled(start_coefficients)
+
+
+@compiled
+def _checked_steps(schedule: Schedule, stepper: Stepper, starts: Array, ends: Array) -> Array:
+    """Whether the steps are affine, then the rows of their table."""
+    steps = read_steps(schedule, stepper, starts, ends)
+    affine = jnp.full_like(starts, is_affine(schedule, stepper, starts, ends, steps))
+    return jnp.vstack([affine, *steps])
+
+
+@compiled
+def _integrand(schedule: Schedule, starts: Array, widths: Array, step_ends: Array) -> Array:
+    s = starts + gauss(_NODES)[0][:, None] * widths
+    return jnp.exp(-schedule.gamma_between(s, step_ends)) * jnp.sqrt(schedule.beta(s))
+
+
+def _in_chunks(
+    function: Callable[..., Array], shared: tuple[Any, ...], *columns: np.ndarray
+) -> np.ndarray:
+    length = len(columns[0])
+    # Each call sums a table again, so a long table takes long pieces.
+    size = max(_CHUNK, len(shared[0].knots) // 4)
+    chunks = (np.pad(c, (0, -length % size), "edge").reshape(-1, size) for c in columns)
+    results = [function(*shared, *chunk) for chunk in zip(*chunks, strict=True)]
+    return np.concatenate(results, axis=-1)[..., :length]

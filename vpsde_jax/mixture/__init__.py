@@ -1,1 +1,0 @@
-"""Gaussian mixtures: data whose noised law, and so whose score, is known exactly."""

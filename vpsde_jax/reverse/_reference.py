@@ -1,0 +1,79 @@
+"""The true probability flow of a mixture."""
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import log_ndtr
+from jaxtyping import Array, Float
+
+from .._core.compiling import compiled
+from .._core.inputs import Numbers, as_state
+from .._laws.mixture import Mixture
+from .._laws.posterior import predictions
+from .._schedules.base import Schedule
+
+
+def exact_flow(
+    schedule: Schedule, mixture: Mixture, x: Numbers, t_start: float, t_end: float
+) -> Float[np.ndarray, "batch d"]:
+    """Where the flow takes `x` if the data is `mixture`, in float64. An infinite β is fine.
+
+    In one dimension this matches quantiles. In more, it solves the ODE to 1e-10.
+    """
+    x = as_state(x, "x", np.float64)
+    if x.shape[1:] != mixture.means.shape[1:]:
+        raise ValueError(f"x must have shape (batch, {mixture.means.shape[1]}), not {x.shape}.")
+    with jax.enable_x64(True):
+        ends = np.array([t_start, t_end], np.float64)
+        if x.shape[1] == 1:
+            return np.asarray(_match_quantiles(*(mixture.noised(schedule, t) for t in ends), x))
+        angles = np.arctan2(np.sqrt(schedule.variance(ends)), schedule.alpha(ends))
+        return np.asarray(_follow_velocity(mixture, x, angles))
+
+
+@compiled
+def _match_quantiles(start: Mixture, end: Mixture, x: Float[Array, "n 1"]) -> Float[Array, "n 1"]:
+    def standardised(mixture: Mixture, x: Array) -> Float[Array, "n k"]:
+        return (x - mixture.means[:, 0]) / jnp.sqrt(mixture.covariances[:, 0, 0])
+
+    def log_odds(mixture: Mixture, x: Array) -> Float[Array, "n 1"]:
+        # Unlike the distribution function, this keeps its digits in both tails.
+        below, above = (
+            jax.nn.logsumexp(
+                log_ndtr(z, series_order=8) + jnp.log(mixture.weights), 1, keepdims=True
+            )
+            for z in (standardised(mixture, x), -standardised(mixture, x))
+        )
+        return below - above
+
+    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = (low + high) / 2
+        short = log_odds(end, middle) < target
+        return jnp.where(short, middle, low), jnp.where(short, high, middle)
+
+    target = log_odds(start, x)
+    # A mixture's quantile lies between those of its components.
+    images = end.means[:, 0] + jnp.sqrt(end.covariances[:, 0, 0]) * standardised(start, x)
+    bracket = (images.min(axis=1, keepdims=True), images.max(axis=1, keepdims=True))
+    return jax.lax.fori_loop(0, 64, halve, bracket)[0]
+
+
+@compiled
+def _follow_velocity(mixture: Mixture, x: Array, angles: Float[Array, "2"]) -> Array:
+    # With α = cos θ and σ = sin θ the flow is dx/dθ = v, which is smooth on every schedule.
+    def velocity(angle: Array, x: Array, _: None) -> Array:
+        return predictions(mixture, jnp.cos(angle), jnp.sin(angle) ** 2, x).velocity
+
+    controller = diffrax.PIDController(1e-10, 1e-10, norm=lambda error: jnp.max(jnp.abs(error)))
+    return diffrax.diffeqsolve(
+        diffrax.ODETerm(velocity),  # type: ignore[arg-type]
+        diffrax.Dopri8(),
+        t0=angles[0],
+        t1=angles[1],
+        dt0=None,
+        y0=x,
+        stepsize_controller=controller,
+        max_steps=2**16,
+    ).ys[0]

@@ -1,0 +1,175 @@
+"""The reverse SDE and the probability-flow ODE, on diffrax."""
+
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from .._core.compiling import compiled
+from .._core.inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced
+from .._core.numerics import differentiated_as, nan_unless
+from .._core.snapshot import Snapshot
+from .._schedules.base import Schedule, as_schedule
+from .._schedules.default_times import infinite_beta_error
+from .._stepping.brownian import GridBrownianPath
+from .._stepping.exact import Exact
+from .._stepping.grid import Grid
+from .._stepping.integrate import integrate_on_grid
+from .._stepping.solvers import Solver, Stepper, as_fixed_stepper, levy_area_of, name_of
+from .._stepping.terms import Forward, Process, Span
+
+Score = Callable[[Float[Array, "*shape"], Float[Array, ""]], Float[Array, "*shape"]]
+
+
+class _Guided(Process):
+    """dx = (f - share·g²·score) dt + g dw, from the forward f and g, on the clock direction·t.
+
+    That clock always runs forwards, because diffrax 0.7.2 gets ShARK, SEA and SRA1 wrong backwards.
+    It is T - t less a constant that would round small times away.
+    """
+
+    forward: Forward
+    score: Score
+    share: float
+    direction: Float[Array, ""]
+
+    def drift(self, t: Float[Array, ""], x: Array, span: Span) -> Array:
+        t, span = self._real(t, span)
+        score = jax.vmap(self.score, in_axes=(0, None))(x, t).astype(x.dtype)
+        guidance = self.share * self.forward.diffusion(t, span) ** 2 * score
+        return self.direction * (self.forward.drift(t, x, span) - guidance)
+
+    def diffusion(self, t: Float[Array, ""], span: Span) -> Float[Array, ""]:
+        return self.forward.diffusion(*self._real(t, span))
+
+    def _real(self, clock: Float[Array, ""], span: Span) -> tuple[Array, Span]:
+        one, other = (self.direction * end for end in span)
+        start, end = jnp.minimum(one, other), jnp.maximum(one, other)
+        t = self.direction * jnp.asarray(clock, end.dtype)
+        return differentiated_as(t, jnp.clip(t, start, end)), (start, end)
+
+
+def sample(
+    schedule: Schedule,
+    score: Score,
+    x: Numbers,
+    t_start: ArrayLike,
+    t_end: ArrayLike,
+    *,
+    key: PRNGKeyArray,
+    steps: int = 1000,
+    solver: Solver = diffrax.Euler(),
+) -> Float[Array, "batch *shape"]:
+    """Run the reverse SDE from `t_start` down to `t_end`. `score(x, t)` takes one state of `x`."""
+    x, ends = _checked(schedule, x, t_start, t_end, solver)
+    if not is_traced(ends) and ends[0] <= ends[1]:
+        raise ValueError(
+            f"The reverse SDE runs from noise to data, so t_start = {ends[0]:g} must be above "
+            f"t_end = {ends[1]:g}. To add noise, use simulate or transition."
+        )
+    return _run(schedule, score, x, ends, as_key(key), steps, solver)
+
+
+def flow(
+    schedule: Schedule,
+    score: Score,
+    x: Numbers,
+    t_start: ArrayLike,
+    t_end: ArrayLike,
+    *,
+    steps: int = 100,
+    solver: Solver = diffrax.Heun(),
+) -> Float[Array, "batch *shape"]:
+    """Run the probability-flow ODE, in either direction. `score(x, t)` takes one state of `x`."""
+    x, ends = _checked(schedule, x, t_start, t_end, solver)
+    return _run(schedule, score, x, ends, None, steps, solver)
+
+
+def _checked(
+    schedule: Schedule, x: Numbers, t_start: Any, t_end: Any, solver: Solver
+) -> tuple[Float[Any, "batch *shape"], Float[Any, "2"]]:
+    if isinstance(solver, Exact):
+        raise ValueError(
+            "Exact() knows only the forward process. Use a diffrax solver or, for a Mixture's "
+            "flow, reverse.exact_flow."
+        )
+    x = as_state(x, "x")
+    if x.ndim == 0:
+        raise ValueError(
+            "x must be a batch of states, of shape (batch, ...). For one, use x[None]."
+        )
+    if np.ndim(t_start) or np.ndim(t_end):
+        raise ValueError("t_start and t_end must each be one time. Use jax.vmap for several.")
+    ends = as_schedule(schedule).checked_times([t_start, t_end], "t_start or t_end", x.dtype)
+    betas = schedule.beta(ends)
+    if not is_traced(betas) and np.isinf(betas).any():
+        raise infinite_beta_error(schedule, ends[np.isinf(betas)][0], name_of(solver))
+    return x, ends
+
+
+def _run(
+    schedule: Schedule,
+    score: Score,
+    x: Array,
+    ends: Float[Any, "2"],
+    key: PRNGKeyArray | None,
+    steps: int,
+    solver: Solver,
+) -> Array:
+    def checked_score(state: Array, t: Array) -> Array:
+        result = score(state, t)
+        if (shape := getattr(result, "shape", None)) != state.shape:
+            raise ValueError(
+                f"score(x, t) gets one state, of shape {state.shape}, and must return that shape, "
+                f"but returned {shape}. The first axis of x is the batch."
+            )
+        return result
+
+    examples = (jax.ShapeDtypeStruct(shape, x.dtype) for shape in (x.shape[1:], ()))
+    current = Snapshot.of(checked_score, *examples)
+    steps = as_count(steps, "steps", MAX_STEPS)
+    stepper = as_fixed_stepper(solver, x.shape, noisy=key is not None or _is_for_sdes(solver))
+    if key is None and _is_for_sdes(solver):
+        raise ValueError(
+            f"The flow has no noise, and {stepper.name} is for SDEs. Use Heun or Tsit5."
+        )
+    result = _solve(schedule, current, x, ends, key, steps, stepper)
+    if not is_traced(result) and not np.isfinite(result).all():
+        raise ValueError(
+            f"{stepper.name} with {steps:,} steps gave NaN or infinity on {schedule}. Either the "
+            "score is not finite on the way, or the steps are too long and blow the state up. "
+            "Stop short of t = 0, or use more steps."
+        )
+    return result
+
+
+def _is_for_sdes(solver: Any) -> bool:
+    structure = getattr(solver, "term_structure", diffrax.AbstractTerm)
+    return structure is not diffrax.AbstractTerm and not isinstance(
+        solver, diffrax.AbstractRungeKutta
+    )
+
+
+@compiled
+def _solve(
+    schedule: Schedule,
+    score: Score,
+    x: Array,
+    ends: Float[Array, "2"],
+    key: PRNGKeyArray | None,
+    steps: int,
+    stepper: Stepper,
+) -> Array:
+    direction = jnp.where(ends[1] > ends[0], 1, -1).astype(x.dtype)
+    grid = Grid(direction * jnp.linspace(ends[0], ends[1], steps + 1), jnp.array([steps]))
+    valid = jnp.all(jnp.isfinite(schedule.beta(ends)))
+    path = None
+    if key is not None:
+        path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
+        valid &= direction < 0
+    process = _Guided(Forward(schedule), score, 0.5 if key is None else 1.0, direction)
+    return nan_unless(valid, integrate_on_grid(process, stepper, grid, x, path)[0])

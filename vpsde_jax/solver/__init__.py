@@ -1,1 +1,0 @@
-"""The SDE on diffrax: one path through `diffeqsolve`, or many through a fused kernel."""

@@ -1,0 +1,68 @@
+"""Sample moments beside the closed form, for use under jit, vmap and grad."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._core.compiling import compiled
+from .._core.inputs import Numbers, as_real, as_state, float_dtype
+from .._laws.closed_form import Gaussian, marginals
+from .._schedules.base import Schedule, as_save_times
+from ._statistics.scores import wilson_hilferty
+
+
+class Comparison(NamedTuple):
+    """If the samples follow the closed form, each z is close to a standard normal."""
+
+    mean: Float[Array, "times *shape"]
+    variance: Float[Array, "times *shape"]
+    exact_mean: Float[Array, "times *shape"]
+    exact_variance: Float[Array, "times *shape"]
+    mean_z: Float[Array, "times *shape"]
+    variance_z: Float[Array, "times *shape"]
+
+
+def compare(samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers) -> Comparison:
+    """Compare samples of shape `(paths, len(ts), *x0.shape)` with the marginals."""
+    dtype = float_dtype(samples)
+    samples, x0 = as_real(samples, "samples", dtype), as_state(x0, dtype=dtype)
+    ts = as_save_times(schedule, ts, dtype)
+    require_sample_shape(samples.shape, len(ts), x0.shape)
+    if len(samples) < 2:
+        raise ValueError("A variance needs at least two paths.")
+    return _compare(samples, marginals(schedule, x0, ts))
+
+
+def require_sample_shape(shape: tuple[int, ...], times: int, state: tuple[int, ...]) -> None:
+    """Refuse samples that are not `(paths, times, *state)`, saying what they look like."""
+    if shape[1:] == (times, *state) and shape[0]:
+        return
+    hint = "There must be at least one path, and x0 must have the shape of one state."
+    if len(shape) == 2 + len(state) and shape[2:] == state and shape[1] != times:
+        hint = f"They hold {shape[1]} times, and ts has {times}."
+    if len(shape) == 2 + len(state) and shape[1] != times and times in shape:
+        hint = f"If the axes are swapped, use np.moveaxis(samples, {shape.index(times)}, 1)."
+    if shape[1:] == state and shape and times == 1:
+        hint = "Add the time axis with samples[:, None]."
+    expected = ", ".join(map(str, ("paths", times, *state)))
+    raise ValueError(
+        f"samples must have shape (paths, len(ts), *x0.shape) = ({expected}), not {shape}. {hint}"
+    )
+
+
+@compiled
+def _compare(samples: Float[Array, "paths *cells"], exact: Gaussian) -> Comparison:
+    paths = len(samples)
+    # Centring first keeps a large x₀ from swamping the sums.
+    deviations = samples - exact.mean
+    shift, variance = deviations.mean(axis=0), deviations.var(axis=0, ddof=1)
+    noisy = exact.variance > 0
+    scale = jnp.where(noisy, exact.variance, 1)
+    mean_z = shift * jnp.sqrt(paths / scale)
+    variance_z = wilson_hilferty(jnp.where(noisy, variance / scale, 1), paths - 1)
+    still = jnp.abs(deviations).max(axis=0) <= 4 * jnp.finfo(samples.dtype).eps * jnp.abs(
+        exact.mean
+    )
+    zs = (jnp.where(noisy, z, jnp.where(still, 0, jnp.inf)) for z in (mean_z, variance_z))
+    return Comparison(exact.mean + shift, variance, exact.mean, exact.variance, *zs)

@@ -1,0 +1,1 @@
+"""Judging a user's linear formula from its coefficients, with no sampling."""

@@ -1,0 +1,81 @@
+"""A verdict and its evidence."""
+
+import dataclasses
+import importlib.metadata
+import os
+import sys
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from .._core.formatting import Row, format_table, json_ready
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+_ROWS_SHOWN = 24
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """True only if the verdict is "pass"."""
+
+    verdict: Verdict
+    message: str
+    rows: list[Row]
+    settings: dict[str, Any]  # What it takes to repeat the run.
+    cause: str | None = None  # Which test failed, such as "bias" or "mean".
+    diagnosis: str | None = None  # The mistake that `noising` recognised.
+    detectable: dict[str, float] | None = None  # The mean and std errors found 99% of the time.
+    paths_needed: int | None = None
+    steps_needed: int | None = None
+    order: float | None = None  # A deterministic sampler's.
+    start_error: dict[str, float] | None = None  # A sampler's, from starting at N(0, 1).
+    notes: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    def assert_passed(self) -> None:
+        """Raise an AssertionError that holds the whole report, unless it passed."""
+        __tracebackhide__ = True
+        if not self.passed:
+            raise AssertionError(str(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for strict JSON, with None for NaN and infinity."""
+        return json_ready(vars(self) | {"passed": self.passed})
+
+    def __bool__(self) -> bool:
+        if not self.passed and "PYTEST_CURRENT_TEST" in os.environ:
+            # pytest cuts a repr short in `assert report`, but shows a failing test's output whole.
+            print(self, file=sys.stderr)
+        return self.passed
+
+    def __repr__(self) -> str:
+        stride = -(-len(self.rows) // _ROWS_SHOWN)
+        # An odd stride keeps both kinds of row where means and variances alternate.
+        shown = self.rows[:: stride | 1]
+        left_out = [f"{len(shown)} of {len(self.rows)} rows; to_dict() has all."] * (stride > 1)
+        settings = ", ".join(f"{name}={_brief(value)}" for name, value in self.settings.items())
+        parts = [
+            f"{self.verdict.upper()}: {self.message}",
+            format_table(shown),
+            "\n".join([*left_out, *self.notes, f"Run: {settings}"]),
+        ]
+        return "\n\n".join(part for part in parts if part)
+
+
+def _brief(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.tolist() if value.size <= 16 else f"(array of shape {value.shape})"
+    return value
+
+
+def run_settings(**settings: Any) -> dict[str, Any]:
+    """The settings that were given, with a key as its words, and the versions in use."""
+    if (key := settings.get("key")) is not None:
+        settings["key"] = f"{jax.random.key_impl(key)}{jax.random.key_data(key).tolist()}"
+    versions = {name: importlib.metadata.version(name) for name in ("vpsde-jax", "jax", "diffrax")}
+    return {name: value for name, value in settings.items() if value is not None} | versions

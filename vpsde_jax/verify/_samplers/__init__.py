@@ -1,0 +1,1 @@
+"""Judging a user's sampler on data whose score is exact."""

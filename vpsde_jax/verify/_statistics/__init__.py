@@ -1,0 +1,1 @@
+"""From samples to a verdict, by tests of known false-alarm rate."""

@@ -1,0 +1,66 @@
+"""The laws that samples are held against, on the host in float64."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from ..._kernel.simulate import Plan
+from ..._laws.closed_form import marginals
+from ..._schedules.base import Schedule
+from ...convergence._bias import relative_bias
+
+
+@dataclasses.dataclass(frozen=True)
+class Law:
+    """N(mean, std²) in each coordinate at each time, where the mean is gain·x₀."""
+
+    times: Float[np.ndarray, " times"]
+    shape: tuple[int, ...]
+    mean: Float[np.ndarray, "times size"]
+    std: Float[np.ndarray, " times"]
+    gain: Float[np.ndarray, " times"]
+
+    @classmethod
+    def exact(cls, schedule: Schedule, x0: Any, times: Float[np.ndarray, " times"]) -> "Law":
+        with jax.enable_x64(True):
+            unit = marginals(schedule, np.ones(()), times)
+        gain, std = np.asarray(unit.mean), np.sqrt(np.asarray(unit.variance))
+        if np.isnan(gain + std).any():
+            raise ValueError(f"{schedule} gives NaN at these times. Check its parameters.")
+        return cls(times, x0.shape, np.outer(gain, np.asarray(x0, np.float64)), std, gain)
+
+    @classmethod
+    def of_scheme(cls, plan: Plan, times: Float[np.ndarray, " times"]) -> "Law":
+        gain, std, _ = np.asarray(plan.scales, np.float64)
+        means = np.asarray(plan.means, np.float64)
+        return cls(times, means.shape[1:], means.reshape(len(times), -1), std, gain)
+
+    @property
+    def scale(self) -> Float[np.ndarray, "times 1"]:
+        """What deviations are divided by: the std, or 1 where there is no noise."""
+        return np.where(self.std > 0, self.std, 1)[:, None]
+
+    def bias(self, exact: "Law") -> Float[np.ndarray, "2 times size"]:
+        """The errors of this law's mean and std, in the exact σ."""
+        return relative_bias(
+            self.mean - exact.mean, self.std[:, None] ** 2, exact.std[:, None] ** 2
+        )
+
+    def coordinate(self, flat: int) -> list[int]:
+        """A flat coordinate as an index into x₀."""
+        return [int(i) for i in np.unravel_index(flat, self.shape)]
+
+    def place(self, time: int, flat: int | None = None) -> str:
+        coordinate = (
+            "" if flat is None or not self.shape else f", coordinate {self.coordinate(flat)}"
+        )
+        return f"at t = {self.times[time]:.6g}{coordinate}"
+
+
+def spacing_of(dtype: Any) -> float:
+    """The relative spacing of a sample's type. Whole numbers count as float64."""
+    return float(jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.floating) else np.float64).eps)
