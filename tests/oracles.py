@@ -88,6 +88,20 @@ def euler_strong_error(beta, gamma, steps, breaks=()):
     return float(mp.sqrt(squared + (survival - mp.exp(-gamma(1))) ** 2))
 
 
+def strong_error(step, grid):
+    """The same for Linear(0.1, 20), and any of the steps above on any grid."""
+    squared, survival = mp.mpf(0), mp.mpf(1)
+    for t0, t1 in reversed(list(zip(map(mp.mpf, grid[:-1]), map(mp.mpf, grid[1:]), strict=True))):
+        factor, noise = step(t0, t1)
+
+        def gap(s, weight=survival * noise):
+            return (mp.exp(gamma(s) - gamma(grid[-1])) * mp.sqrt(beta(s)) - weight) ** 2
+
+        squared += mp.quad(gap, [t0, t1])
+        survival *= factor
+    return float(mp.sqrt(squared + (survival - mp.exp(-gamma(grid[-1]))) ** 2))
+
+
 def exact_paths(rng, paths, x0, ts, noise=None):
     """Trajectories of Linear(0.1, 20) by its transitions, in NumPy."""
     noise = rng.standard_normal((paths, len(ts), *np.shape(x0))) if noise is None else noise

@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Float
 
 from ._core.inputs import as_count
-from ._schedules.base import Schedule, as_schedule
+from ._schedules.base import Schedule, as_save_times, as_variance_preserving
 from ._schedules.discrete import MAX_ENTRIES, Discrete, with_decays
+from ._schedules.time_grid import StepsLike, is_grid
 
 __all__ = ["Difference", "Gap", "discretize", "gap"]
 
@@ -43,13 +44,20 @@ class Gap:
 
 
 def discretize(
-    schedule: Schedule, steps: int, rule: Literal["exact", "riemann"] = "exact"
+    schedule: Schedule, steps: StepsLike, rule: Literal["exact", "riemann"] = "exact"
 ) -> Discrete:
     """A table of `steps` betas: 1 - e^-2Δγ for "exact", or β(t_k)Δt at the right end for "riemann".
 
+    Given times in place of a count, there is one entry for each that is after 0.
     The table's own time runs to 1 whatever `schedule.t_max` is. It is computed in float64.
     """
-    times = _times(schedule, as_count(steps, "steps", MAX_ENTRIES))
+    as_variance_preserving(schedule, "A DDPM table")
+    if is_grid(steps):
+        given = np.asarray(as_save_times(schedule, steps, np.float64, "steps"))
+        times = given[given > 0]
+        as_count(len(times), "The number of times after 0", MAX_ENTRIES)
+    else:
+        times = _times(schedule, as_count(steps, "steps", MAX_ENTRIES))
     if rule not in ("exact", "riemann"):
         raise ValueError(f'rule must be "exact" or "riemann", not {rule!r}.')
     with jax.enable_x64(True):
@@ -59,7 +67,7 @@ def discretize(
                 schedule.gamma(times[0]), schedule.gamma_between(times[:-1], times[1:])
             )
             return with_decays(decays)
-        betas = np.asarray(schedule.beta(times)) * times[0]
+        betas = np.asarray(schedule.beta(times)) * np.diff(times, prepend=0)
         if not (betas < 1).all():
             raise ValueError(
                 f"The Riemann rule gives β = {betas.max():.4g} at index {betas.argmax()}, and a "
@@ -73,7 +81,7 @@ def gap(discrete: Discrete, continuous: Schedule) -> Gap:
     """Compare a table with a schedule at the table's times, scaled to the schedule's `t_max`."""
     if not isinstance(discrete, Discrete):
         raise ValueError(f"gap takes a Discrete first and its continuous limit second: {discrete}.")
-    times = _times(continuous, len(discrete.times))
+    times = _times(as_variance_preserving(continuous, "The gap from a table"), len(discrete.times))
     with jax.enable_x64(True):
         table = -2 * np.asarray(discrete.gamma(discrete.times))
         limit = -2 * np.asarray(continuous.gamma(times))
@@ -94,4 +102,4 @@ def gap(discrete: Discrete, continuous: Schedule) -> Gap:
 
 
 def _times(schedule: Schedule, entries: int) -> Float[np.ndarray, " entries"]:
-    return np.arange(1, entries + 1) / entries * float(as_schedule(schedule).t_max)
+    return np.arange(1, entries + 1) / entries * float(schedule.t_max)

@@ -78,7 +78,7 @@ def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., R
 
 
 def _is_user_code(node: Any) -> bool:
-    return UserCode in type(node).__mro__  # isinstance is ten times slower on an abstract class.
+    return hasattr(type(node), "as_of_now")
 
 
 def _new_view(leaf: Any) -> Any:

@@ -1,9 +1,12 @@
 """Small numerical idioms that stay accurate and differentiable at their edges."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 
@@ -32,3 +35,24 @@ def nan_unless(valid: Bool[ArrayLike, "..."], x: Float[Array, "..."]) -> Float[A
 def epsilon(x: Float[Array, "..."]) -> float:
     """The relative spacing of `x`'s floating-point type."""
     return float(jnp.finfo(x.dtype).eps)
+
+
+def bisect(reached: Callable[[Array], Array], end: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    """The least x in [0, end] at which `reached` is true, or else `end`.
+
+    Bisecting the bits of a float finds a tiny x to full relative precision.
+    """
+    integer = np.dtype(f"i{end.dtype.itemsize}")
+
+    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        there = reached(lax.bitcast_convert_type(middle, end.dtype))
+        return jnp.where(there, low, middle + 1), jnp.where(there, middle, high)
+
+    last = lax.bitcast_convert_type(end, integer)
+    # Inside `shard_map`, one turn outside the loop gives the bounds their final type.
+    bounds = halve(0, (jnp.zeros_like(last), last))
+    return lax.bitcast_convert_type(
+        lax.fori_loop(1, 8 * integer.itemsize, halve, bounds)[1], end.dtype
+    )

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import jax
 
-from .._noise.source import BLOCK
 from .compiling import Result, compiled
+
+BLOCK = 4  # Consecutive draws that one Philox call yields.
 
 
 def _on_cpu() -> bool:

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from .._core.compiling import numpy_promotion
 from .._core.meshes import empty_beside, varying_like
-from .._core.tuning import rows_per_turn, tile_paths
+from .._core.tuning import BLOCK, rows_per_turn, tile_paths
 from .._noise.keys import PathKeys
-from .._noise.source import BLOCK, NoiseSource, from_lanes
+from .._noise.source import NoiseSource, from_lanes
 from .._stepping.table import StepTable
 from .sensitivity import path_tangents
 

@@ -14,6 +14,7 @@ from .._core.inputs import MAX_PATHS, Numbers, as_count, as_key, is_traced
 from .._core.tuning import compiled_kernel, tile_paths
 from .._noise.keys import PathKeys
 from .._schedules.base import Schedule
+from .._schedules.time_grid import StepsLike
 from .._stepping.solvers import Solver
 from .._stepping.table import StepTable
 from .devices import call_on_devices, on_each_device
@@ -63,7 +64,7 @@ def estimate_moments(
     *,
     key: PRNGKeyArray,
     paths: int,
-    steps: int = 1000,
+    steps: StepsLike = 1000,
     solver: Solver = diffrax.Euler(),
     progress: Progress | None = None,
 ) -> Moments:
@@ -74,7 +75,7 @@ def estimate_moments(
 
 def stream_moments(plan: Plan, key: PRNGKeyArray, paths: int, progress: Progress | None) -> Moments:
     """The moments of a prepared simulation."""
-    table, means, _ = plan
+    table, means = plan.table, plan.means
     if is_traced(table, means, key):
         raise ValueError(
             "estimate_moments merges its chunks on the host, so it cannot run under jit, vmap or "

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
+from .._core.affine import AffineMap
 from .._core.meshes import varying_like
 from .._core.tuning import rows_per_turn
 from .._noise.source import NoiseSource
-from .._stepping.recurrence import solve_recurrence
 from .._stepping.table import StepTable
 
 
@@ -55,7 +55,7 @@ def _carries_and_weights(
     # What survives of each row's noise at the next save: a product that restarts at every save.
     is_save = jnp.zeros_like(growth).at[saves].set(1)
     later_growth = jnp.where(is_save == 1, -1, jnp.roll(growth, -1))
-    survival = solve_recurrence(later_growth[::-1], is_save[::-1])[::-1]
+    survival = AffineMap.of_growth(later_growth[::-1], is_save[::-1]).accumulated().shift[::-1]
     return ((1 + growth) * survival)[firsts], noise * survival
 
 

@@ -12,8 +12,9 @@ from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_finite, as_key, as_real, first_index, float_dtype, is_traced
 from .._noise.source import standard_normal
 from .._schedules.base import Schedule, as_schedule
-from . import posterior
-from .closed_form import as_shape
+from . import components
+from .components import Components
+from .gaussian import as_shape
 
 
 class Mixture(eqx.Module):
@@ -45,50 +46,47 @@ class Mixture(eqx.Module):
         t = as_schedule(schedule).checked_times(t, "t", float_dtype(t))
         if t.ndim:
             raise ValueError(f"t must be one time, but has shape {t.shape}. Use jax.vmap for many.")
-        return self.scaled(schedule.alpha(t), schedule.variance(t))
+        # Unflattening skips the constructor's checks, which would wait for the device.
+        return jax.tree.structure(self).unflatten(self.components.through(schedule.map_to(t)))
 
-    @compiled
-    def scaled(self, alpha: Float[Any, ""], variance: Float[Any, ""]) -> "Mixture":
-        """The law of α·x + √variance·ε."""
-        own = self.cast(alpha.dtype)
-        identity = jnp.eye(own.means.shape[1], dtype=alpha.dtype)
-        moved = (alpha * own.means, alpha**2 * own.covariances + variance * identity)
-        return eqx.tree_at(lambda mixture: (mixture.means, mixture.covariances), own, moved)
+    @property
+    def components(self) -> Components:
+        return Components(self.weights, self.means, self.covariances)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "*n d"]:
         """Draws of shape `(*shape, d)`."""
-        return _sample(self.cast(float_dtype()), as_key(key), as_shape(shape))
+        return _sample(self.components, as_key(key), as_shape(shape))
 
     def log_prob(self, x: Numbers) -> Float[Array, "*n"]:
         """The log density."""
-        return posterior.log_prob(self, self._points(x))
+        return components.log_prob(self.components, self._points(x))
 
     def score(self, x: Numbers) -> Float[Array, "*n d"]:
         """The gradient of `log_prob`."""
-        return posterior.score(self, self._points(x))
+        return components.score(self.components, self._points(x))
 
     def predict_noise(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
         """E[ε | x(t) = x], the ideal ε-network. `t` is one time, or one for each point."""
-        return self._predict(schedule, x, t).noise
+        return self._predict("noise", schedule, x, t)
 
     def predict_x0(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
         """E[x₀ | x(t) = x]."""
-        return self._predict(schedule, x, t).x0
+        return self._predict("x0", schedule, x, t)
 
     def predict_velocity(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
-        """E[αε - σx₀ | x(t) = x], the ideal v-network."""
-        return self._predict(schedule, x, t).velocity
+        """The ideal v-network: αε - σx₀ if the variance is preserved, or else α′x₀ + σ′ε."""
+        return self._predict("velocity", schedule, x, t)
 
     def predict_score(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
         """The score of the noised mixture."""
-        return self._predict(schedule, x, t).score
+        return self._predict("score", schedule, x, t)
 
-    def _predict(self, schedule: Schedule, x: Numbers, t: Numbers) -> posterior.Predictions:
+    def _predict(self, quantity: str, schedule: Schedule, x: Numbers, t: Numbers) -> Array:
         x = self._points(x)
         t = as_schedule(schedule).checked_times(t, "t", x.dtype)
         if t.shape not in ((), x.shape[:-1]):
             raise ValueError(f"t must be one time or have shape {x.shape[:-1]}, not {t.shape}.")
-        return posterior.predict(self, schedule, x, t)
+        return components.predict(self.components, schedule, quantity, x, t)
 
     def _points(self, x: Numbers) -> Float[Any, "*n d"]:
         points = as_real(x, "x", float_dtype(x))
@@ -99,13 +97,10 @@ class Mixture(eqx.Module):
             )
         return points
 
-    def cast(self, dtype: Any) -> "Mixture":
-        """The same mixture in JAX arrays of `dtype`."""
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self)
-
 
 @compiled
-def _sample(mixture: Mixture, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+def _sample(mixture: Components, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    mixture = mixture.cast(float_dtype())
     choice_key, noise_key = jax.random.split(key)
     chosen = jax.random.choice(choice_key, len(mixture.weights), shape, p=mixture.weights)
     size = mixture.means.shape[1]
@@ -117,7 +112,7 @@ def _sample(mixture: Mixture, key: PRNGKeyArray, shape: tuple[int, ...]) -> Arra
     def draw(k: Array, noise: Array) -> Array:
         return mixture.means[k] + (roots[k] * noise).sum(axis=-1)
 
-    return posterior.map_points(draw, size**2, chosen.ravel(), noise).reshape(*shape, size)
+    return components.map_points(draw, size**2, chosen.ravel(), noise).reshape(*shape, size)
 
 
 def _require_shapes(weights: Any, means: Any, covariances: Any) -> None:

@@ -13,7 +13,6 @@ from .._core.compiling import numpy_promotion
 from .box_muller import box_muller
 from .philox import philox
 
-BLOCK = 4  # Consecutive draws that one Philox call yields.
 _WIDTH = 64
 
 

@@ -1,9 +1,6 @@
 """The base of all schedules."""
 
-import abc
 import dataclasses
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -11,110 +8,85 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core.affine import AffineMap
 from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_finite, as_real, first_index, float_dtype, is_traced
-from .._core.numerics import differentiated_as, epsilon, nan_unless
-from .quadrature import sharpened
+from .._core.numerics import bisect, differentiated_as, epsilon, nan_unless, safe_sqrt
+from .quadrature import with_lost_digits
 
 # A time this far past t_max, relatively, is taken for t_max with a rounding error.
-_OVERSHOOT = 4 * float(np.finfo(np.float32).eps)
+OVERSHOOT = 4 * float(np.finfo(np.float32).eps)
+_ROUNDING = 1e-5  # How far a user's float32 formula may stray, relatively.
 
-
-def elementwise(method: Callable[..., Array]) -> Callable[..., Float[Array, "..."]]:
-    """Make a formula public: check its times, and compile it in their precision."""
-    signature = inspect.signature(method)
-
-    @compiled
-    def kernel(schedule: "Schedule", *times: Array) -> Array:
-        dtype = times[0].dtype
-        schedule = schedule.in_precision(dtype)
-        times = tuple(jnp.broadcast_arrays(*times))
-        valid = schedule.admissible()
-        for t in times:
-            valid = valid & (t >= 0) & (t <= schedule.t_max * (1 + _OVERSHOOT))
-        inside = (differentiated_as(t, jnp.minimum(t, schedule.t_max)) for t in times)
-        return nan_unless(valid, method(schedule, *inside).astype(dtype))
-
-    @functools.wraps(method)
-    def public(self: "Schedule", *args: Numbers, **kwargs: Numbers) -> Float[Array, "..."]:
-        times = signature.bind(self, *args, **kwargs).args[1:]
-        return kernel(self, *(self.checked_times(t, "t", float_dtype(*times)) for t in times))
-
-    return public
+# What becomes of a subclass that a user writes. It needs other schedules, so subclass.py adds it.
+USER_SUBCLASS_HOOKS: list[Callable[[type], None]] = []
 
 
 class Schedule(eqx.Module):
-    """A rate β(t) ≥ 0 on [0, t_max]. A subclass gives `t_max`, `beta` and `gamma`.
+    """A linear process dx = -½β(t)x dt + g(t) dw on [0, t_max], whose marginal is N(αx₀, σ²).
 
-    β may jump, and may be infinite at `t_max`. γ(0) may be positive.
+    To make your own, define `t_max` and `gamma(t)`, and `sigma(t)` unless α² + σ² = 1. All else is
+    derived from those, and cannot be overridden.
+
+    β may jump, and may be infinite at `t_max`. There may be noise at t = 0.
     """
 
     t_max: eqx.AbstractVar[Any]
-    smooth: ClassVar[bool] = False  # Whether β is known to have no jump.
+    preserves_variance: ClassVar[bool] = False
 
     # Lets `jax.jit` take a bound method; hashing the arrays would fail.
     __hash__ = object.__hash__
 
-    @abc.abstractmethod
-    def beta(self, t: Any) -> Float[Array, "..."]:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not cls.__module__.startswith("vpsde_jax."):
+            for hook in USER_SUBCLASS_HOOKS:
+                hook(cls)
+
+    def __check_init__(self) -> None:
+        self._check()
+
+    def beta(self, t: Numbers) -> Float[Array, "..."]:
         """The rate β(t)."""
+        return self._evaluate("_beta", t)
 
-    @abc.abstractmethod
-    def gamma(self, t: Any) -> Float[Array, "..."]:
+    def gamma(self, t: Numbers) -> Float[Array, "..."]:
         """γ(t) = γ(0) + ½∫₀ᵗβ."""
+        return self._evaluate("_gamma", t)
 
-    @property
-    def knots(self) -> Float[Any, " knots"]:
-        """The times at which β may jump or bend."""
-        return np.empty(0)
+    def diffusion(self, t: Numbers) -> Float[Array, "..."]:
+        """g(t), which is √β if the variance is preserved."""
+        return self._evaluate("_diffusion", t)
 
-    def admissible(self) -> Bool[Any, ""]:
-        """Whether the parameters make sense. Traced ones that do not give NaN."""
-        return True
-
-    def in_precision(self, dtype: Any) -> Self:
-        """The same schedule with its parameters in `dtype`."""
-        return jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, self
-        )
-
-    @elementwise
-    def alpha(self, t: Array) -> Array:
+    def alpha(self, t: Numbers) -> Float[Array, "..."]:
         """α(t) = e^-γ, the factor on x₀."""
-        return jnp.exp(-self.gamma(t))
+        return self._evaluate("_alpha", t)
 
-    @elementwise
-    def alpha_bar(self, t: Array) -> Array:
+    def alpha_bar(self, t: Numbers) -> Float[Array, "..."]:
         """ᾱ(t) = α², DDPM's cumulative product."""
-        return jnp.exp(-2 * self.gamma(t))
+        return self._evaluate("_alpha_bar", t)
 
-    @elementwise
-    def variance(self, t: Array) -> Array:
-        """σ²(t) = 1 - ᾱ."""
-        return -jnp.expm1(-2 * self.gamma(t))
+    def sigma(self, t: Numbers) -> Float[Array, "..."]:
+        """σ(t), the std of the noise."""
+        return self._evaluate("_sigma", t)
 
-    @elementwise
-    def log_snr(self, t: Array) -> Array:
-        """log(ᾱ / (1 - ᾱ))."""
-        return -2 * self.gamma(t) - jnp.log(self.variance(t))
+    def variance(self, t: Numbers) -> Float[Array, "..."]:
+        """σ²(t)."""
+        return self._evaluate("_variance", t)
 
-    @elementwise
-    def integrating_factor(self, t: Array) -> Array:
+    def log_snr(self, t: Numbers) -> Float[Array, "..."]:
+        """log(α²/σ²)."""
+        return self._evaluate("_log_snr", t)
+
+    def integrating_factor(self, t: Numbers) -> Float[Array, "..."]:
         """e^γ."""
-        return jnp.exp(self.gamma(t))
+        return self._evaluate("_integrating_factor", t)
 
-    @elementwise
-    def gamma_between(self, s: Array, t: Array) -> Array:
+    def gamma_between(self, s: Numbers, t: Numbers) -> Float[Array, "..."]:
         """γ(t) - γ(s) for s ≤ t, accurate even when they are close."""
-        start, end = self.gamma(jnp.stack([s, t]))
-        # ∞ - ∞, once no signal is left: nothing more is lost only if no time passes.
-        difference = jnp.where(jnp.isinf(start), jnp.where(s == t, 0, start), end - start)
-        rising = difference >= -1e-5 * (1 + end)
-        estimate = nan_unless(rising, jnp.where(difference < 0, 0, difference))
-        return sharpened(self.beta, s, t, estimate, 8 * epsilon(t) * end)
+        return self._evaluate("_gamma_between", s, t)
 
     def time_at(self, log_snr: Numbers) -> Float[Array, "..."]:
         """The earliest time at which the log-SNR has fallen to `log_snr`."""
@@ -128,6 +100,49 @@ class Schedule(eqx.Module):
             )
         return t
 
+    # What the rest of the package asks of a schedule.
+
+    def map_to(self, t: Numbers) -> AffineMap:
+        """The map from x₀ to x(t)."""
+        return self._evaluate("_map_to", t)
+
+    def map_between(self, s: Numbers, t: Numbers) -> AffineMap:
+        """The map from x(s) to x(t), for s ≤ t."""
+        return self._evaluate("_map_between", s, t)
+
+    def rates(self, t: Numbers) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+        """β and g²."""
+        return self._evaluate("_rates", t)
+
+    def velocity_weights(self, t: Numbers) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+        """The factors on x₀ and on ε in the velocity: -σ and α, or else α′ and σ′."""
+        return self._evaluate("_velocity_weights", t)
+
+    @property
+    def knots(self) -> Float[Any, " knots"]:
+        """The times at which β may jump or bend."""
+        return np.empty(0)
+
+    @property
+    def entries(self) -> int | None:
+        """The length of the table behind the schedule, if any. Index k is t = (k + 1)/entries."""
+        return None
+
+    @property
+    def smooth(self) -> bool:
+        """Whether β and g are known to have no jump."""
+        return False
+
+    def admissible(self) -> Bool[Any, ""]:
+        """Whether the parameters make sense. Traced ones that do not give NaN."""
+        return True
+
+    def in_precision(self, dtype: Any) -> Self:
+        """The same schedule with its parameters in `dtype`."""
+        return jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, self
+        )
+
     def checked_times(self, t: Numbers, name: str, dtype: Any) -> Float[Any, "..."]:
         """`t` as an array, refusing a concrete time outside [0, t_max]."""
         times = as_finite(t, name, dtype)
@@ -135,7 +150,7 @@ class Schedule(eqx.Module):
             return times
         host = np.asarray(times)
         t_max = np.inf if is_traced(self.t_max) else float(self.t_max)
-        outside = (host < 0) | (host > t_max * (1 + _OVERSHOOT))
+        outside = (host < 0) | (host > t_max * (1 + OVERSHOOT))
         if outside.any():
             raise ValueError(
                 f"{name} = {host[first_index(outside)]:.7g} is outside {type(self).__name__}'s "
@@ -143,10 +158,113 @@ class Schedule(eqx.Module):
             )
         return times
 
+    def _evaluate(self, formula: str, *times: Numbers) -> Any:
+        dtype = float_dtype(*times)
+        return _evaluate(self, formula, *(self.checked_times(t, "t", dtype) for t in times))
+
+    def _check(self) -> None:
+        """Raise if concrete parameters do not make a schedule."""
+
+    # The formulas, on times that are checked and of one shape. A schedule gives the first four,
+    # and any other that it can compute more accurately.
+
+    def _beta(self, t: Array) -> Array:
+        raise NotImplementedError
+
+    def _gamma(self, t: Array) -> Array:
+        raise NotImplementedError
+
+    def _sigma(self, t: Array) -> Array:
+        raise NotImplementedError
+
+    def _diffusion_squared(self, t: Array) -> Array:
+        raise NotImplementedError
+
+    def _alpha(self, t: Array) -> Array:
+        return jnp.exp(-self._gamma(t))
+
+    def _variance(self, t: Array) -> Array:
+        return self._sigma(t) ** 2
+
+    def _log_snr(self, t: Array) -> Array:
+        return -2 * (self._gamma(t) + jnp.log(self._sigma(t)))
+
+    def _gamma_between(self, s: Array, t: Array) -> Array:
+        start, end = self._gamma(jnp.stack([s, t]))
+        # ∞ - ∞, once no signal is left: nothing more is lost only if no time passes.
+        estimate = jnp.where(jnp.isinf(start), jnp.where(s == t, 0, start), end - start)
+        if self.preserves_variance:
+            estimate = _not_negative(estimate, 1 + end)
+        rounding = self._gamma_rounding(t) + 8 * epsilon(t) * jnp.abs(end)
+        return with_lost_digits(estimate, rounding, lambda u: self._beta(u) / 2, s, t)
+
+    def _gamma_rounding(self, t: Array) -> float:
+        """The absolute error in γ, beside its relative one."""
+        return 0.0
+
+    def _variance_between(self, s: Array, t: Array) -> Array:
+        def surviving_noise(u: Array) -> Array:
+            return jnp.exp(2 * (self._gamma(u) - self._gamma(t))) * self._diffusion_squared(u)
+
+        start, end = self._variance(jnp.stack([s, t]))
+        estimate = _not_negative(end - jnp.exp(-2 * self._gamma_between(s, t)) * start, end)
+        # A σ that is the root of a difference has an absolute error too.
+        rounding = 8 * epsilon(t) * (end + self._alpha_bar(t))
+        return with_lost_digits(estimate, rounding, surviving_noise, s, t)
+
+    def _velocity_weights(self, t: Array) -> tuple[Array, Array]:
+        # Where β is infinite, α′ is the limit of ∞·0 from just before.
+        t = jnp.where(jnp.isinf(self._beta(t)), t * (1 - 128 * epsilon(t)), t)
+        return -self._beta(t) * self._alpha(t) / 2, self._sigma_slope(t)
+
+    def _sigma_slope(self, t: Array) -> Array:
+        return jax.jvp(self._sigma, (t,), (jnp.ones_like(t),))[1]
+
+    def _diffusion(self, t: Array) -> Array:
+        return safe_sqrt(self._diffusion_squared(t))
+
+    def _alpha_bar(self, t: Array) -> Array:
+        return jnp.exp(-2 * self._gamma(t))
+
+    def _integrating_factor(self, t: Array) -> Array:
+        return jnp.exp(self._gamma(t))
+
+    def _rates(self, t: Array) -> tuple[Array, Array]:
+        return self._beta(t), self._diffusion_squared(t)
+
+    def _map_to(self, t: Array) -> AffineMap:
+        return AffineMap.of_decay(self._gamma(t), self._variance(t))._replace(factor=self._alpha(t))
+
+    def _map_between(self, s: Array, t: Array) -> AffineMap:
+        law = AffineMap.of_decay(self._gamma_between(s, t), self._variance_between(s, t))
+        return law.each(lambda value: nan_unless(s <= t, value))
+
     def __repr__(self) -> str:
         values = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
         shown = (f"{name}={value}" for name, value in values if isinstance(value, float))
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class VariancePreserving(Schedule):
+    """The case g² = β, in which α² + σ² = 1. A schedule gives `_beta` and `_gamma`."""
+
+    preserves_variance: ClassVar[bool] = True
+
+    def _diffusion_squared(self, t: Array) -> Array:
+        return self._beta(t)
+
+    def _variance(self, t: Array) -> Array:
+        # expm1 keeps a small variance accurate, where 1 - exp rounds to zero.
+        return -jnp.expm1(-2 * self._gamma(t))
+
+    def _sigma(self, t: Array) -> Array:
+        return safe_sqrt(self._variance(t))
+
+    def _variance_between(self, s: Array, t: Array) -> Array:
+        return -jnp.expm1(-2 * self._gamma_between(s, t))
+
+    def _velocity_weights(self, t: Array) -> tuple[Array, Array]:
+        return -self._sigma(t), self._alpha(t)
 
 
 def as_schedule(schedule: Any) -> Schedule:
@@ -159,40 +277,63 @@ def as_schedule(schedule: Any) -> Schedule:
     return schedule
 
 
-def as_save_times(schedule: Schedule, ts: Numbers, dtype: Any) -> Float[Any, " times"]:
+def as_variance_preserving(schedule: Any, who: str) -> Schedule:
+    """Refuse any other process."""
+    if not as_schedule(schedule).preserves_variance:
+        raise ValueError(
+            f"{who} is defined for a variance-preserving schedule, such as Linear() or "
+            f"Discrete(betas), and {schedule} is not one."
+        )
+    return schedule
+
+
+def as_save_times(schedule: Schedule, ts: Numbers, dtype: Any, name: str = "ts") -> Any:
     """A sorted, non-empty vector of times in the schedule's range."""
-    times = as_schedule(schedule).checked_times(ts, "ts", dtype)
+    times = as_schedule(schedule).checked_times(ts, name, dtype)
     if times.ndim != 1 or times.size == 0:
         raise ValueError(
-            f"ts must be a non-empty list of times, such as [0.5, 1.0], not of shape {times.shape}."
+            f"{name} must be a non-empty list of times, such as [0.5, 1.0], not of shape "
+            f"{times.shape}."
         )
     if not is_traced(times) and (falls := np.diff(np.asarray(times)) < 0).any():
         (index,) = first_index(falls)
         earlier, later = np.asarray(times)[index : index + 2]
-        raise ValueError(f"ts must be sorted in increasing order: {earlier:g} precedes {later:g}.")
+        raise ValueError(
+            f"{name} must be sorted in increasing order: {earlier:g} precedes {later:g}."
+        )
     return times
 
 
 @compiled
-def _time_at(schedule: Schedule, log_snr: Float[Array, "*n"]) -> Float[Array, "*n"]:
-    target = jax.nn.softplus(-log_snr) / 2
+def _evaluate(schedule: Schedule, formula: str, *times: Array) -> Any:
+    """A formula in the precision of its times, and NaN where they or the parameters are bad."""
+    dtype = times[0].dtype
+    schedule, times = schedule.in_precision(dtype), tuple(jnp.broadcast_arrays(*times))
+    valid = schedule.admissible()
+    for t in times:
+        valid = valid & (t >= 0) & (t <= schedule.t_max * (1 + OVERSHOOT))
+    inside = (differentiated_as(t, jnp.minimum(t, schedule.t_max)) for t in times)
+    values = getattr(schedule, formula)(*inside)
+    return jax.tree.map(lambda value: nan_unless(valid, value.astype(dtype)), values)
+
+
+@compiled
+def _time_at(schedule: Schedule, target: Float[Array, "*n"]) -> Float[Array, "*n"]:
     t_max = jnp.full_like(target, schedule.t_max)
-    integer = np.dtype(f"i{target.dtype.itemsize}")
-
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        reached = schedule.gamma(lax.bitcast_convert_type(middle, target.dtype)) >= target
-        return jnp.where(reached, low, middle + 1), jnp.where(reached, middle, high)
-
-    # Bisecting the bits of a float finds tiny times to full relative precision.
-    last = lax.bitcast_convert_type(t_max, integer)
-    _, bits = lax.fori_loop(0, 8 * integer.itemsize, halve, (jnp.zeros_like(last), last))
-    t = jnp.where(jnp.isinf(target), t_max, lax.bitcast_convert_type(bits, target.dtype))
+    t = bisect(lambda t: schedule.log_snr(t) <= target, t_max)
+    t = jnp.where(jnp.isneginf(target), t_max, jnp.where(jnp.isposinf(target), 0, t))
 
     # The implicit function theorem gives the gradient that bisection lacks.
-    first, found, final = schedule.gamma(jnp.stack([jnp.zeros_like(t), t, t_max]))
-    slope = lax.stop_gradient(schedule.beta(t)) / 2
-    smooth = (slope > 0) & jnp.isfinite(slope + target)
-    t = differentiated_as(jnp.where(smooth, target - found, 0) / jnp.where(smooth, slope, 1), t)
-    return nan_unless((target >= first * (1 - 1e-5)) & (target <= final * (1 + 1e-5)), t)
+    slope = jax.lax.stop_gradient(-schedule.rates(t)[1] / schedule.variance(t))
+    regular = (slope < 0) & jnp.isfinite(slope + target)
+    found = schedule.log_snr(jnp.where(regular, t, t_max / 2))
+    t = differentiated_as(jnp.where(regular, target - found, 0) / jnp.where(regular, slope, 1), t)
+
+    highest, lowest = schedule.log_snr(jnp.stack([jnp.zeros_like(t), t_max]))
+    slack = _ROUNDING * (1 + jnp.abs(jnp.nan_to_num(target, posinf=0, neginf=0)))
+    return nan_unless((target <= highest + slack) & (target >= lowest - slack), t)
+
+
+def _not_negative(x: Array, scale: Array) -> Array:
+    """0 in place of a rounding error below it, and NaN for anything lower."""
+    return nan_unless(x >= -_ROUNDING * scale, jnp.where(x < 0, 0, x))

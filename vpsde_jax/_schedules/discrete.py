@@ -9,12 +9,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._core.inputs import Numbers, as_finite, first_index, is_traced
 from .._core.numerics import differentiated_as, epsilon
-from .base import Schedule, elementwise
+from .base import VariancePreserving
 
 MAX_ENTRIES = 1_000_000
 
 
-class Discrete(Schedule):
+class Discrete(VariancePreserving):
     """N betas. Index k, from 0, is t = (k + 1)/N, and γ is linear in between."""
 
     # Each entry's rise in γ. In float32 this keeps the digits that a β near 1 would lose.
@@ -59,19 +59,20 @@ class Discrete(Schedule):
     def knots(self) -> Float[np.ndarray, " knots"]:
         return self.times[:-1]
 
+    @property
+    def entries(self) -> int:
+        return self.decays.size
+
     def admissible(self) -> Bool[Any, ""]:
         return jnp.all(self.decays >= 0)
 
-    @elementwise
-    def beta(self, t: Array) -> Array:
+    def _beta(self, t: Array) -> Array:
         return 2 * self.decays.size * self.decays[self._entry(jnp.ceil(self._position(t)) - 1)]
 
-    @elementwise
-    def gamma(self, t: Array) -> Array:
-        return self.gamma_between(jnp.zeros_like(t), t)
+    def _gamma(self, t: Array) -> Array:
+        return self._gamma_between(jnp.zeros_like(t), t)
 
-    @elementwise
-    def gamma_between(self, s: Array, t: Array) -> Array:
+    def _gamma_between(self, s: Array, t: Array) -> Array:
         start, end = self._position(s), self._position(t)
         last = self._entry(jnp.ceil(end) - 1)
         first = jnp.minimum(self._entry(jnp.floor(start)), last)

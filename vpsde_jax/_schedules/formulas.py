@@ -8,19 +8,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.inputs import as_scalar, is_traced
-from .base import Schedule, elementwise
+from .base import Schedule, VariancePreserving
 
 
-class _Formula(Schedule):
+class Formula(Schedule):
+    """A schedule in closed form, whose parameters meet a `requirement`."""
+
     requirement: eqx.AbstractClassVar[str]
-    smooth: ClassVar[bool] = True
 
-    def __check_init__(self) -> None:
+    @property
+    def smooth(self) -> bool:
+        return True
+
+    def _check(self) -> None:
         if not is_traced(self) and not self.admissible():
             raise ValueError(f"{self} is not a schedule: {self.requirement}.")
 
 
-class Linear(_Formula):
+class Linear(Formula, VariancePreserving):
     """β rises in a straight line from `beta_min` at 0 to `beta_max` at `t_max`."""
 
     beta_min: Float[Array, ""]
@@ -36,16 +41,14 @@ class Linear(_Formula):
     def admissible(self) -> Bool[Any, ""]:
         return (self.beta_min >= 0) & (self.beta_max >= 0) & (self.t_max > 0)
 
-    @elementwise
-    def beta(self, t: Array) -> Array:
+    def _beta(self, t: Array) -> Array:
         return (self.beta_min * (self.t_max - t) + self.beta_max * t) / self.t_max
 
-    @elementwise
-    def gamma(self, t: Array) -> Array:
-        return t * (self.beta_min + self.beta(t)) / 4
+    def _gamma(self, t: Array) -> Array:
+        return t * (self.beta_min + self._beta(t)) / 4
 
 
-class ScaledLinear(_Formula):
+class ScaledLinear(Formula, VariancePreserving):
     """√β rises in a straight line, as in Stable Diffusion."""
 
     beta_min: Float[Array, ""]
@@ -60,12 +63,10 @@ class ScaledLinear(_Formula):
     def admissible(self) -> Bool[Any, ""]:
         return (self.beta_min >= 0) & (self.beta_max >= 0)
 
-    @elementwise
-    def beta(self, t: Array) -> Array:
+    def _beta(self, t: Array) -> Array:
         return self._root(t) ** 2
 
-    @elementwise
-    def gamma(self, t: Array) -> Array:
+    def _gamma(self, t: Array) -> Array:
         root = self._root(t)
         return t * (self.beta_min + jnp.sqrt(self.beta_min) * root + root**2) / 6
 
@@ -73,7 +74,7 @@ class ScaledLinear(_Formula):
         return jnp.sqrt(self.beta_min) * (1 - t) + jnp.sqrt(self.beta_max) * t
 
 
-class Cosine(_Formula):
+class Cosine(Formula, VariancePreserving):
     """ᾱ = f(t)/f(0) with f = cos²(π/2 · (t + s)/(1 + s)). β is infinite at 1."""
 
     s: Float[Array, ""]
@@ -86,22 +87,20 @@ class Cosine(_Formula):
     def admissible(self) -> Bool[Any, ""]:
         return self.s >= 0
 
-    @elementwise
-    def beta(self, t: Array) -> Array:
+    def _beta(self, t: Array) -> Array:
         w = jnp.pi / (2 * (1 + self.s))
         # The cosine is written as a sine of the time left, which keeps its digits near the end.
-        beta = 2 * w * jnp.sin(w * (t + self.s)) / jnp.sin(w * _time_left(t))
-        return _infinite_at_one(t, beta)
+        beta = 2 * w * jnp.sin(w * (t + self.s)) / jnp.sin(w * time_left(t))
+        return infinite_at_one(t, beta)
 
-    @elementwise
-    def gamma(self, t: Array) -> Array:
+    def _gamma(self, t: Array) -> Array:
         w = jnp.pi / (2 * (1 + self.s))
         one_minus_alpha = 2 * jnp.sin(w * t / 2) ** 2 + jnp.tan(w * self.s) * jnp.sin(w * t)
-        log_alpha = jnp.log(jnp.sin(w * _time_left(t)) / jnp.sin(w))
-        return _infinite_at_one(t, -_log_near_one(one_minus_alpha, log_alpha))
+        log_alpha = jnp.log(jnp.sin(w * time_left(t)) / jnp.sin(w))
+        return infinite_at_one(t, -_log_near_one(one_minus_alpha, log_alpha))
 
 
-class Sigmoid(_Formula):
+class Sigmoid(Formula, VariancePreserving):
     """ᾱ = f(t)/f(0) with f = S(end/τ) - S((start + t(end - start))/τ). β is infinite at 1."""
 
     start: Float[Array, ""]
@@ -120,21 +119,19 @@ class Sigmoid(_Formula):
 
     # Both methods avoid subtracting sigmoids by S(b) - S(a) = S(b) S(-a) (1 - e^(a - b)).
 
-    @elementwise
-    def beta(self, t: Array) -> Array:
-        beta = self._slope * self._rise(t) / -jnp.expm1(-self._slope * _time_left(t))
-        return _infinite_at_one(t, beta)
+    def _beta(self, t: Array) -> Array:
+        beta = self._slope * self._rise(t) / -jnp.expm1(-self._slope * time_left(t))
+        return infinite_at_one(t, beta)
 
-    @elementwise
-    def gamma(self, t: Array) -> Array:
+    def _gamma(self, t: Array) -> Array:
         whole = jnp.expm1(-self._slope)
         variance = self._rise(t) * jnp.expm1(-self._slope * t) / whole
         log_alpha_bar = (
             jax.nn.softplus(self.start / self.tau)
             - jax.nn.softplus(self.start / self.tau + self._slope * t)
-            + jnp.log(jnp.expm1(-self._slope * _time_left(t)) / whole)
+            + jnp.log(jnp.expm1(-self._slope * time_left(t)) / whole)
         )
-        return _infinite_at_one(t, -_log_near_one(variance, log_alpha_bar) / 2)
+        return infinite_at_one(t, -_log_near_one(variance, log_alpha_bar) / 2)
 
     @property
     def _slope(self) -> Array:
@@ -146,12 +143,12 @@ class Sigmoid(_Formula):
         return jnp.exp(now - jax.nn.log_sigmoid(self.end / self.tau))
 
 
-def _time_left(t: Array) -> Array:
+def time_left(t: Array) -> Array:
     """1 - t, with a stand-in at t = 1 that keeps NaN out of the gradients."""
     return jnp.where(t < 1, 1 - t, 1)
 
 
-def _infinite_at_one(t: Array, value: Array) -> Array:
+def infinite_at_one(t: Array, value: Array) -> Array:
     """There the slope in t is infinite too. A `where` would pass a false 0 to gradients."""
     return value + t * jnp.where(t < 1, 0, jnp.inf)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_finite, first_index
 from .._core.numerics import epsilon, nan_unless
-from .base import elementwise
+from .base import VariancePreserving
 from .quadrature import gauss, graded_mesh, integrate, lobatto
 from .user_function import UserFunction, UserSchedule
 
@@ -19,7 +19,7 @@ _NODES = 8
 _PROBES_PER_PANEL = 128  # With 8 nodes each, the check sees a spike as narrow as 1e-6·t_max.
 
 
-class FromBeta(UserSchedule):
+class FromBeta(UserSchedule, VariancePreserving):
     """β = fn(t). Give the times at which it jumps or bends sharply as `knots`."""
 
     _knots: Float[Array, " knots"]
@@ -32,22 +32,23 @@ class FromBeta(UserSchedule):
     def knots(self) -> Float[Any, " knots"]:
         return self._knots
 
-    @elementwise
-    def beta(self, t: Array) -> Array:
-        beta = self._evaluate(t)
+    def _rate(self, t: Array) -> Array:
+        return self._values(t)[0]
+
+    def _beta(self, t: Array) -> Array:
+        beta = self._rate(t)
         return nan_unless(beta >= 0, beta)
 
-    @elementwise
-    def gamma(self, t: Array) -> Array:
+    def _gamma(self, t: Array) -> Array:
         edges = self._edges(t.dtype)
-        panels = integrate(self.beta, edges[:-1], edges[1:], gauss(_NODES))
+        panels = integrate(self._beta, edges[:-1], edges[1:], gauss(_NODES))
         totals = jnp.cumulative_sum(panels, include_initial=True)
         panel = jnp.clip(jnp.searchsorted(edges, t, side="right") - 1, 0, len(panels) - 1)
-        return (totals[panel] + integrate(self.beta, edges[panel], t, gauss(_NODES))) / 2
+        return (totals[panel] + integrate(self._beta, edges[panel], t, gauss(_NODES))) / 2
 
     def _passes_quick_check(self) -> Bool[Array, ""]:
         edges = self._edges(self.t_max.dtype)
-        panels = integrate(self.beta, edges[:-1], edges[1:], gauss(_NODES))
+        panels = integrate(self._beta, edges[:-1], edges[1:], gauss(_NODES))
         error = jnp.sum(jnp.abs(panels - self._second_opinion(edges)))
         return error <= max(_ACCURACY, 30 * epsilon(edges)) * panels.sum()
 
@@ -67,7 +68,7 @@ class FromBeta(UserSchedule):
         end = edges[1:] - jnp.minimum(2 * rounding[1:], half)
 
         def inside(t: Array) -> Array:
-            return self._evaluate(jnp.clip(t, start, end))
+            return self._rate(jnp.clip(t, start, end))
 
         return integrate(inside, edges[:-1], edges[1:], lobatto(_NODES + 1))
 
@@ -94,7 +95,7 @@ class FromBeta(UserSchedule):
         fine = edges[:-1, None] + jnp.diff(edges)[:, None] * np.linspace(
             0, 1, _PROBES_PER_PANEL + 1
         )
-        panels = integrate(self._evaluate, edges[:-1], edges[1:], gauss(_NODES))
-        finer = integrate(self._evaluate, fine[:, :-1], fine[:, 1:], gauss(_NODES)).sum(axis=1)
+        panels = integrate(self._rate, edges[:-1], edges[1:], gauss(_NODES))
+        finer = integrate(self._rate, fine[:, :-1], fine[:, 1:], gauss(_NODES)).sum(axis=1)
         errors = jnp.maximum(abs(panels - finer), abs(panels - self._second_opinion(edges)))
-        return fine, self._evaluate(fine), edges, errors, finer.sum()
+        return fine, self._rate(fine), edges, errors, finer.sum()

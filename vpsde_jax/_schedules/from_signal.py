@@ -1,6 +1,6 @@
 """Schedules from the signal that is left at each time, with β by differentiation."""
 
-import abc
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,83 +10,86 @@ from jaxtyping import Array, Bool
 from .._core.compiling import compiled
 from .._core.inputs import first_index
 from .._core.numerics import differentiated_as, epsilon, nan_unless
-from .base import elementwise
-from .quadrature import graded_mesh, sharpened
+from .base import VariancePreserving
+from .quadrature import graded_mesh, with_lost_digits
 from .user_function import UserSchedule
 
-_ROUNDING = 1e-6  # A fall in γ or a negative β this small comes from fn's own arithmetic.
+ROUNDING = 1e-6  # A fall in γ or a negative β this small comes from fn's own arithmetic.
 _QUICK_ROUNDING = 1e-5  # The same for a change in α, where fn may run in float32.
+CHECKED_PANELS = 2**16
+
+# At the very start a sound formula can give 0·∞, so it is read at eps^2.2. Even √t is within
+# rounding of 0 there, and t² does not underflow.
+_FIRST_TIME_POWER = 2.2
+# Below eps^1.5 there, γ is only what the first instants have added.
+_NO_DECAY_POWER = 1.5
+# A slope is infinite if one rounding of t moves γ by this much. 1 - t gives 0.25 at its end.
+_SINGULAR_CHANGE = 0.02
+# Or if it is 1% larger at the first time than at 1,024 times that, which no finite slope can be.
+_SINGULAR_RATIO, _LATER = 1.01, 1024
+
 # The quick check closes in on the panel that β explains worst, until only a jump could be left.
 _ZOOMS, _ZOOM_PANELS = 2, 32
 _END = 2.0**-10  # The width of a panel in the middle of the mesh.
 
+Curve = Callable[[Array], tuple[Array, Array]]  # γ and β.
 
-class _FromSignal(UserSchedule):
-    @abc.abstractmethod
-    def _gamma_of(self, value: Array) -> Array:
-        """γ from fn's value."""
 
-    @elementwise
-    def beta(self, t: Array) -> Array:
-        _, beta = self._gamma_and_beta(t)
-        return nan_unless(beta >= -_ROUNDING, jnp.where(beta < 0, 0, beta))
+class FromSignal(UserSchedule):
+    """A schedule whose function gives γ, or something from which γ follows."""
 
-    @elementwise
-    def gamma(self, t: Array) -> Array:
-        gamma, _ = self._gamma_and_beta(t)
-        return nan_unless(gamma >= -_ROUNDING, jnp.where(gamma < 0, 0, gamma))
+    def _gamma_of(self, values: Array) -> Array:
+        """γ from fn's values."""
+        raise NotImplementedError
+
+    def _beta(self, t: Array) -> Array:
+        return self._in_range(self._gamma_and_beta(t)[1])
+
+    def _gamma(self, t: Array) -> Array:
+        if not (rounding := self._gamma_rounding(t)):
+            return self._in_range(self._gamma_and_beta(t)[0])
+        # A value near 1 has lost the digits of its distance from 1, but its derivative has not.
+        zero = jnp.zeros_like(t)
+        start, end = self._in_range(self._gamma_and_beta(jnp.stack([zero, t]))[0])
+        return start + with_lost_digits(end - start, rounding, lambda u: self._beta(u) / 2, zero, t)
+
+    def _in_range(self, value: Array) -> Array:
+        if not self.preserves_variance:
+            return value
+        return nan_unless(value >= -ROUNDING, jnp.where(value < 0, 0, value))
 
     @compiled
     def _gamma_and_beta(self, t: Array) -> tuple[Array, Array]:
         def at(times: Array) -> tuple[Array, Array]:
             return jax.jvp(
-                lambda time: self._gamma_of(self._evaluate(time)), (times,), (jnp.ones_like(times),)
+                lambda time: self._gamma_of(self._values(time)), (times,), (jnp.ones_like(times),)
             )
 
-        # At the very ends a sound formula can give 0·∞ or the log of -1e-8, so stay just inside.
         eps = epsilon(t)
-        first, last = eps**2.2 * self.t_max, (1 - 2 * eps) * self.t_max
-        inside = differentiated_as(t, jnp.clip(t, first, last))
+        # At the very end a sound formula can give the log of -1e-8.
+        first, last = eps**_FIRST_TIME_POWER * self.t_max, (1 - 2 * eps) * self.t_max
+        inside = differentiated_as(t, jnp.clip(t, first, last).astype(t.dtype))
         gamma, slope = at(inside)
-        early_gammas, early_slopes = jax.lax.stop_gradient(
-            at(first * jnp.array([0, 1, 1024], t.dtype))
-        )
-        # A slope is infinite if one rounding of t changes γ noticeably, or if it grows toward 0.
-        singular = (jnp.abs(slope) * self.t_max * eps > 0.02) | jnp.isposinf(gamma)
+        early = (first * jnp.array([0, 1, _LATER])).astype(t.dtype)
+        early_gammas, early_slopes = jax.lax.stop_gradient(at(early))
+
+        singular = (jnp.abs(slope) * self.t_max * eps > _SINGULAR_CHANGE) | jnp.isposinf(gamma)
         gamma = jnp.where(singular & (t > inside), jnp.inf, gamma)
-        singular |= (t == 0) & (early_slopes[1] > 1.01 * early_slopes[2] + _ROUNDING)
-        noiseless = (early_gammas[0] == 0) | (jnp.abs(early_gammas[1]) < eps**1.5)
-        return jnp.where((t == 0) & noiseless, 0, gamma), jnp.where(singular, jnp.inf, 2 * slope)
+        steepening = abs(early_slopes[1]) > _SINGULAR_RATIO * abs(early_slopes[2]) + ROUNDING
+        singular |= (t == 0) & steepening
+        undecayed = (early_gammas[0] == 0) | (jnp.abs(early_gammas[1]) < eps**_NO_DECAY_POWER)
+        return jnp.where((t == 0) & undecayed, 0, gamma), jnp.where(singular, jnp.inf, 2 * slope)
 
     def _passes_quick_check(self) -> Bool[Array, ""]:
-        times = jnp.asarray(graded_mesh(), self.t_max.dtype) * self.t_max
-        sound = jnp.array(True)
-        for zoom in range(_ZOOMS + 1):
-            gamma, beta = self._gamma_and_beta(times)
-            alpha, widths = jnp.exp(-gamma), jnp.diff(times)
-            # Unlike γ, α and its slope stay finite where the signal ends.
-            falls, slopes = -jnp.diff(alpha), jnp.where(alpha > 0, alpha * beta / 2, 0)
-            sound &= jnp.all((gamma >= -_ROUNDING) & (beta >= -_ROUNDING))
-            sound &= jnp.all(falls >= -_QUICK_ROUNDING)
-            unexplained = jnp.abs(falls - widths * (slopes[:-1] + slopes[1:]) / 2)
-            # The ends may be singular, and the mesh is fine there already.
-            inner = (times[:-1] > _END * self.t_max) & (times[1:] < (1 - _END) * self.t_max)
-            worst = jnp.argmax(jnp.where(inner, unexplained, 0))
-            if zoom < _ZOOMS:
-                times = jnp.linspace(times[worst], times[worst + 1], _ZOOM_PANELS + 1)
-        steepest = jnp.maximum(slopes[worst], slopes[worst + 1])
-        return sound & (falls[worst] <= 2 * widths[worst] * steepest + _QUICK_ROUNDING)
+        return is_continuous(self._gamma_and_beta, self.t_max, falling=True)
 
     def _check_values(self, name: str) -> None:
-        times = graded_mesh(2**16) * self.t_max
+        times = graded_mesh(CHECKED_PANELS) * self.t_max
         gamma, beta = map(np.asarray, self._gamma_and_beta(times))
-        with np.errstate(invalid="ignore"):
-            rises = np.append(np.diff(gamma), 0)
-            smooth_rises = np.append(np.diff(times) * np.maximum(beta[:-1], beta[1:]), 0)
         faults = {
-            "is NaN or leaves [0, 1]": ~(gamma >= -_ROUNDING),
-            "rises, which is a negative β,": (beta < -_ROUNDING) | (rises < -_ROUNDING),
-            "jumps or has no derivative": np.isnan(beta) | (rises > smooth_rises + _ROUNDING),
+            "is NaN or leaves [0, 1]": ~(gamma >= -ROUNDING),
+            "rises, which is a negative β,": (beta < -ROUNDING) | (changes(gamma) < -ROUNDING),
+            "jumps or has no derivative": jumps(times, gamma, beta),
         }
         for fault, where in faults.items():
             if where.any():
@@ -96,27 +99,55 @@ class _FromSignal(UserSchedule):
                 )
 
 
-class FromAlphaBar(_FromSignal):
+class FromAlphaBar(FromSignal, VariancePreserving):
     """ᾱ = fn(t). If ᾱ(0) < 1, a path starts with a draw from the marginal at 0."""
 
-    def _gamma_of(self, value: Array) -> Array:
-        return -jnp.log(value) / 2
+    def _gamma_of(self, values: Array) -> Array:
+        return -jnp.log(values[0]) / 2
 
-    @elementwise
-    def gamma(self, t: Array) -> Array:
-        # An ᾱ near 1 has lost the digits of 1 - ᾱ, but its derivative has not.
-        zero = jnp.zeros_like(t)
-        start, end = super().gamma(jnp.stack([zero, t]))
-        return start + sharpened(self.beta, zero, t, end - start, jnp.full_like(t, 2 * epsilon(t)))
-
-    @elementwise
-    def gamma_between(self, s: Array, t: Array) -> Array:
-        estimate = super().gamma_between(s, t)
-        return sharpened(self.beta, s, t, estimate, jnp.full_like(t, 4 * epsilon(t)))
+    def _gamma_rounding(self, t: Array) -> float:
+        return 2 * epsilon(t)
 
 
-class FromLogSNR(_FromSignal):
+class FromLogSNR(FromSignal, VariancePreserving):
     """log(ᾱ/(1 - ᾱ)) = fn(t). If fn(0) is finite, a path starts with a draw from the marginal."""
 
-    def _gamma_of(self, value: Array) -> Array:
-        return jax.nn.softplus(-value) / 2
+    def _gamma_of(self, values: Array) -> Array:
+        return jax.nn.softplus(-values[0]) / 2
+
+
+def changes(values: np.ndarray) -> np.ndarray:
+    """From each value to the next. That from ∞ to ∞ is NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.append(np.diff(values), 0)
+
+
+def jumps(times: np.ndarray, gamma: np.ndarray, beta: np.ndarray) -> np.ndarray:
+    """Where γ moves by more than twice what its slopes allow."""
+    steepest = np.maximum(abs(beta), abs(np.append(beta[1:], 0)))
+    with np.errstate(invalid="ignore"):
+        return np.isnan(beta) | (abs(changes(gamma)) > changes(times) * steepest + ROUNDING)
+
+
+def is_continuous(curve: Curve, t_max: Array, falling: bool) -> Bool[Array, ""]:
+    """Whether e^-γ has no jump and, if it should be `falling`, does so from at most 1."""
+    times = jnp.asarray(graded_mesh(), t_max.dtype) * t_max
+    sound = jnp.array(True)
+    for zoom in range(_ZOOMS + 1):
+        gamma, beta = curve(times)
+        # Unlike γ, α and its slope stay finite where the signal ends.
+        alpha, widths = jnp.exp(-gamma), jnp.diff(times)
+        falls, slopes = -jnp.diff(alpha), jnp.where(alpha > 0, alpha * beta / 2, 0)
+        rounding = _QUICK_ROUNDING * jnp.maximum(alpha.max(), 1)
+        if falling:
+            sound &= jnp.all((gamma >= -ROUNDING) & (beta >= -ROUNDING)) & jnp.all(
+                falls >= -rounding
+            )
+        unexplained = jnp.abs(falls - widths * (slopes[:-1] + slopes[1:]) / 2)
+        # The ends may be singular, and the mesh is fine there already.
+        inner = (times[:-1] > _END * t_max) & (times[1:] < (1 - _END) * t_max)
+        worst = jnp.argmax(jnp.where(inner, unexplained, 0))
+        if zoom < _ZOOMS:
+            times = jnp.linspace(times[worst], times[worst + 1], _ZOOM_PANELS + 1)
+    steepest = jnp.maximum(abs(slopes[worst]), abs(slopes[worst + 1]))
+    return sound & (abs(falls[worst]) <= 2 * widths[worst] * steepest + rounding)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 from numpy.polynomial import legendre
 
 Rule = tuple[Float[np.ndarray, " nodes"], Float[np.ndarray, " nodes"]]
@@ -40,19 +40,19 @@ def integrate(
     return width * jnp.sum(weights * function(start + nodes * width), axis=0)
 
 
-def sharpened(
-    beta: Integrand,
+def with_lost_digits(
+    estimate: Float[Array, "*n"],
+    rounding: Float[ArrayLike, "*#n"],
+    integrand: Integrand,
     start: Float[Array, "*n"],
     end: Float[Array, "*n"],
-    estimate: Float[Array, "*n"],
-    rounding: Float[Array, "*n"],
 ) -> Float[Array, "*n"]:
-    """½∫β, given an `estimate` of it whose digits below `rounding` were lost to cancellation.
+    """An integral, given an `estimate` of it whose digits below `rounding` were lost.
 
     Quadrature restores them on a short, smooth interval. Anywhere else it disagrees with the
     estimate, which then stands.
     """
     # With an even number of nodes, a jump in the middle would agree by symmetry.
-    integral = integrate(beta, start, end, gauss(5)) / 2
+    integral = integrate(integrand, start, end, gauss(5))
     agrees = jnp.isfinite(estimate) & (jnp.abs(integral - estimate) <= rounding)
     return jnp.where(agrees, integral, estimate)

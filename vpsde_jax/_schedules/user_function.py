@@ -1,6 +1,5 @@
 """What the schedules that wrap a user's function share."""
 
-import abc
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -24,19 +23,21 @@ _TIMES_AT_ONCE = 2**15  # Bounds the memory when fn is a network.
 class UserSchedule(Schedule, UserCode):
     """A schedule defined by `fn`, which maps one time to one number and may be a pytree."""
 
-    fn: UserFunction
+    fn: Any
     t_max: Float[Array, ""]
 
-    def __init__(self, fn: UserFunction, t_max: ArrayLike = 1.0):
-        if not callable(fn):
-            raise ValueError("fn must be a function of t. For a table, use Discrete.")
+    def __init__(self, fn: UserFunction | tuple[UserFunction, ...], t_max: ArrayLike = 1.0):
         self.fn = jax.tree.map(_as_leaf_for_jit, fn)
+        if not all(map(callable, self._functions())):
+            raise ValueError(
+                f"{type(self).__name__} takes functions of t. For a table, use Discrete."
+            )
         self.t_max = as_scalar(t_max, "t_max")
 
-    def __check_init__(self) -> None:
+    def _check(self) -> None:
         if not is_traced(self.t_max) and not self.admissible():
             raise ValueError(f"t_max must be positive, not {self.t_max:g}.")
-        self._require_sound()
+        self.require_sound()
 
     def admissible(self) -> Bool[Any, ""]:
         return self.t_max > 0
@@ -51,34 +52,37 @@ class UserSchedule(Schedule, UserCode):
             t_max = nan_unless(sound, jnp.asarray(self.t_max))
             return eqx.tree_at(lambda schedule: schedule.t_max, current, t_max)
         if not sound:
-            self._require_sound()
+            self.require_sound()
             raise ValueError(f"{self} is too rough to follow in {float_dtype()}. Use float64.")
         return current
 
-    @abc.abstractmethod
     def _check_values(self, name: str) -> None:
         """Raise if `fn` does not define a schedule. This is thorough, and runs in float64."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def _passes_quick_check(self) -> Bool[Array, ""]:
         """A check that can be traced, and is cheap enough for every call."""
+        raise NotImplementedError
 
-    def _require_sound(self) -> None:
+    def require_sound(self) -> None:
         if is_traced(self) or is_traced(self._with_snapshot()):
             return
         # Leaving the caller's trace lets a schedule that is made inside jit be checked too.
         with jax.core.eval_context(), jax.enable_x64(True):
             self._with_snapshot()._check_values(repr(self))
 
+    def _functions(self) -> list[UserFunction]:
+        return list(self.fn) if type(self.fn) is tuple else [self.fn]
+
     def _with_snapshot(self) -> Self:
-        def one_number(t: Array) -> Array:
-            value = jnp.asarray(self.fn(t))
-            if value.size != 1:
-                raise ValueError(f"fn must return one number, but returned shape {value.shape}.")
-            return value.reshape(()).astype(t.dtype)
+        def values(t: Array) -> Array:
+            results = [jnp.asarray(function(t)) for function in self._functions()]
+            if wrong := [result.shape for result in results if result.size != 1]:
+                raise ValueError(f"fn must return one number, but returned shape {wrong[0]}.")
+            return jnp.stack([result.reshape(()).astype(t.dtype) for result in results])
 
         try:
-            snapshot = Snapshot.of(one_number, jax.ShapeDtypeStruct((), float_dtype()))
+            snapshot = Snapshot.of(values, jax.ShapeDtypeStruct((), float_dtype()))
         except jax.errors.JAXTypeError as error:
             raise ValueError(
                 f"{type(self).__name__} cannot trace fn. Write it with jax.numpy, not math or "
@@ -90,17 +94,21 @@ class UserSchedule(Schedule, UserCode):
         )
 
     @compiled
-    def _evaluate(self, t: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    def _values(self, t: Float[Array, "*n"]) -> Float[Array, "functions *n"]:
         if t.size <= _TIMES_AT_ONCE:
             values = jax.vmap(self.fn)(t.ravel())
         else:
             values = jax.lax.map(self.fn, t.ravel(), batch_size=_TIMES_AT_ONCE)
-        return values.reshape(t.shape).astype(t.dtype)
+        return values.T.reshape(values.shape[1], *t.shape).astype(t.dtype)
 
     def __repr__(self) -> str:
-        function = getattr(self.fn, "func", self.fn)
-        name = getattr(function, "__name__", type(function).__name__)
-        return f"{type(self).__name__}({name}, t_max={self.t_max})"
+        names = ", ".join(map(_name_of, self._functions()))
+        return f"{type(self).__name__}({names}, t_max={self.t_max})"
+
+
+def _name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    return getattr(function, "__name__", type(function).__name__)
 
 
 @compiled

@@ -38,8 +38,8 @@ def is_affine(
 
     def check(states: Any, row: tuple[Array, ...]) -> tuple[Any, Bool[Array, ""]]:
         t0, t1, scale, growth, offset, noise = row
-        rate = process.beta((t0 + t1) / 2, (t0, t1)) * (t1 - t0)
-        reach = process.diffusion((t0 + t1) / 2, (t0, t1)) * jnp.sqrt(t1 - t0)
+        beta, diffusion_squared = process.rates((t0 + t1) / 2, (t0, t1))
+        rate, reach = beta * (t1 - t0), jnp.sqrt(diffusion_squared * (t1 - t0))
         # A stiff step's stages are larger than its result, and so is their rounding.
         rounding = 8 * epsilon(t1) * (1 + 8 * jnp.abs(rate)) ** 2 * (1 + jnp.abs(growth))
 

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import diffrax
 import jax.numpy as jnp
+from jax import lax
 
 from .._core.numerics import differentiated_as, safe_sqrt
 
@@ -23,13 +24,16 @@ class Exact(diffrax.AbstractItoSolver):
         forward, _ = args
         schedule = forward.schedule
         dt, increment = terms.contr(t0, t1)
-        decay = schedule.gamma_between(t0, t1)
+        law = schedule.map_between(t0, t1)
+        growth, variance = law.growth, law.variance
         if not schedule.smooth:
             # Two steps that meet at a jump in β must give their shared end the same slope.
-            decay = differentiated_as(schedule.gamma(t1) - schedule.gamma(t0), decay)
-        decay = decay.astype(y0.dtype)
-        scale = safe_sqrt(-jnp.expm1(-2 * decay) / jnp.where(dt > 0, dt, 1))
-        y1 = y0 + (jnp.expm1(-decay) * (forward.origin + y0) + scale * increment)
+            decay = lax.stop_gradient(law.factor) * (schedule.gamma(t1) - schedule.gamma(t0))
+            growth = differentiated_as(-decay, growth)
+            plain = schedule.variance(t1) - (1 + growth) ** 2 * schedule.variance(t0)
+            variance = differentiated_as(plain, variance)
+        scale = safe_sqrt(variance / jnp.where(dt > 0, dt, 1))
+        y1 = y0 + (growth * (forward.origin + y0) + scale * increment)
         return y1, None, {"y0": y0, "y1": y1}, None, diffrax.RESULTS.successful
 
     def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:

@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .._core.compiling import compiled
-from .._core.inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced
+from .._core.inputs import Numbers, as_key, as_state, is_traced
 from .._core.memory import require_memory
 from .._core.meshes import with_invariant_inputs
-from .._core.numerics import nan_unless, safe_sqrt
+from .._core.numerics import nan_unless
 from .._noise.source import Stream
 from .._schedules.base import Schedule, as_save_times
+from .._schedules.time_grid import StepsLike, as_steps
 from .brownian import GridBrownianPath
 from .grid import make_grid
 from .integrate import integrate_on_grid
@@ -30,7 +31,6 @@ from .solvers import (
     solver_shape,
 )
 from .stability import blow_up_error
-from .table import start_coefficients
 from .terms import Forward, make_terms
 
 _MAX_ADAPTIVE_STEPS = 2**20
@@ -42,7 +42,7 @@ def solve_path(
     ts: Numbers,
     *,
     key: PRNGKeyArray,
-    steps: int = 1000,
+    steps: StepsLike = 1000,
     solver: Solver = diffrax.Euler(),
     stepsize_controller: diffrax.AbstractAdaptiveStepSizeController | None = None,
 ) -> Float[Array, "times *shape"]:
@@ -53,12 +53,12 @@ def solve_path(
     """
     x0 = as_state(x0)
     ts = as_save_times(schedule, ts, x0.dtype)
-    steps = as_count(steps, "steps", MAX_STEPS)
+    steps = as_steps(schedule, steps, ts, x0.dtype)
     require_memory((len(ts), *x0.shape), x0.dtype, "Save fewer times.")
     if stepsize_controller is None:
-        stepper = as_fixed_stepper(solver, solver_shape(x0))
+        stepper = as_fixed_stepper(solver, solver_shape(x0.shape))
     else:
-        stepper = as_stepper(solver, solver_shape(x0))
+        stepper = as_stepper(solver, solver_shape(x0.shape))
         _require_adaptive(solver, stepsize_controller)
     states, flags, scales = _solve_path(
         schedule, x0, ts, as_key(key), steps, stepper, stepsize_controller
@@ -94,33 +94,35 @@ def _solve_path(
     x0: Array,
     ts: Array,
     key: PRNGKeyArray,
-    steps: int,
+    steps: StepsLike,
     stepper: Stepper,
     controller: Any,
 ) -> tuple[Array, Bool[Array, "4"], Float[Array, "2 times"]]:
     """The path, the checks that it passed, and the sizes of its mean and its noise."""
-    steppable = can_step(schedule, ts, stepper)
-    x = x0.reshape(solver_shape(x0))
-    grid = make_grid(ts, steps, steps)
+    x = x0.reshape(solver_shape(x0.shape))
+    grid = make_grid(ts, steps)
+    steppable = can_step(schedule, ts, stepper) & ~jnp.isnan(grid.times[0])
     path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
-    growth, noise = start_coefficients(schedule, x.dtype)
-    x = x + (growth * x + noise * path.normal(Stream.INCREMENT, jnp.zeros((), jnp.int32)))
+    start = schedule.map_to(jnp.zeros((), x.dtype))
+    x = start.mean(x) + start.std * path.normal(Stream.INCREMENT, jnp.zeros((), jnp.int32))
     if controller is None:
         # The steps need not be affine here. Those from x = 1 still show an instability.
-        scheme = make_scheme(schedule, stepper, ts, steps, steps)
+        scheme = make_scheme(schedule, stepper, ts, grid)
         stable = scheme.stable
         states = integrate_on_grid(Forward(schedule), stepper, grid, x, path, scheme.noise_boost)
     else:
         stable = jnp.array(True)
+        first_step = jnp.where(steppable & (grid.times > 0), grid.times, schedule.t_max).min()
         # With no time to cover, the controller does not search for a step through NaN.
         states = _integrate_adaptively(
-            schedule, x, jnp.where(steppable, ts, 0), key, steps, stepper, controller
+            schedule, x, jnp.where(steppable, ts, 0), key, first_step, stepper, controller
         )
 
     # This route steps the whole state, so its roundings add up over the steps taken.
-    taken = jnp.where(ts > 0, ts / ts[-1], 0) * steps
-    magnitude = schedule.alpha(ts) * jnp.max(jnp.abs(x0)) * jnp.sqrt(jnp.maximum(1, taken / 12))
-    std = safe_sqrt(schedule.variance(ts))
+    magnitude = (
+        schedule.alpha(ts) * jnp.max(jnp.abs(x0)) * jnp.sqrt(jnp.maximum(1, grid.saves / 12))
+    )
+    std = schedule.sigma(ts)
     resolved = ~unresolved(magnitude, std, x0.dtype).any()
     return (
         nan_unless(steppable & stable & resolved, states.reshape(len(ts), *x0.shape)),
@@ -135,7 +137,7 @@ def _integrate_adaptively(
     x: Array,
     ts: Array,
     key: PRNGKeyArray,
-    steps: int,
+    first_step: Float[Array, ""],
     stepper: Stepper,
     controller: Any,
 ) -> Array:
@@ -155,7 +157,7 @@ def _integrate_adaptively(
         stepper.solver,
         t0=start,
         t1=ts[-1],
-        dt0=jnp.where(ts > 0, ts, horizon).min(initial=jnp.inf).clip(max=horizon / steps),
+        dt0=first_step.astype(ts.dtype),
         y0=x,
         args=(Forward(schedule), (start, ts[-1])),
         saveat=diffrax.SaveAt(ts=ts),

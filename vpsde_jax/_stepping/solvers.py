@@ -1,6 +1,7 @@
 """Which diffrax solvers can do what, and how to take one step with any of them."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -135,7 +136,7 @@ def as_fixed_stepper(solver: Any, shape: tuple[int, ...], noisy: bool = True) ->
     return as_stepper(solver, shape, noisy)
 
 
-def as_one_step_stepper(solver: Any, x0: Any) -> Stepper:
+def as_one_step_stepper(solver: Any, shape: tuple[int, ...]) -> Stepper:
     """Also refuse a solver whose step is known not to depend on the state and the noise alone."""
     if isinstance(solver, _STATEFUL):
         raise ValueError(
@@ -143,12 +144,12 @@ def as_one_step_stepper(solver: Any, x0: Any) -> Stepper:
             "steps. Use solve_path, under jax.vmap for many paths, or a one-step solver such as "
             "Heun."
         )
-    return as_fixed_stepper(solver, solver_shape(x0))
+    return as_fixed_stepper(solver, solver_shape(shape))
 
 
-def solver_shape(x0: Any) -> tuple[int, ...]:
+def solver_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """A solver is given a number, or a flat vector."""
-    return (x0.size,) if x0.ndim else ()
+    return (math.prod(shape),) if shape else ()
 
 
 def name_of(solver: Solver) -> str:

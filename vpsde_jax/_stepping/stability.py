@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.inputs import MAX_STEPS
 from .._schedules.base import Schedule
+from .._schedules.time_grid import StepsLike, times_up_to
 
 STIFF = 2.0  # From this βh on, an Euler step overshoots zero.
 _ACCURATE = 0.2  # At this βh, Euler's std is 2.6% high.
@@ -34,18 +35,19 @@ def stiff_steps(schedule: Schedule, times: Float[Array, " nodes"]) -> Bool[Array
     return jnp.maximum(beta[:-1], beta[1:]) * jnp.diff(times) > STIFF
 
 
-def blow_up_error(schedule: Schedule, name: str, end: float, steps: int) -> ValueError:
+def blow_up_error(schedule: Schedule, name: str, end: float, steps: StepsLike) -> ValueError:
     """The refusal, with a number of steps that works."""
     with jax.enable_x64(True):
         times = np.append(np.linspace(0, end, 4097), np.minimum(np.asarray(schedule.knots), end))
         beta = np.asarray(schedule.beta(times))
     needed = beta.max() * end / _ACCURATE
+    taken = len(times_up_to(steps, end)) - 1
     remedy = "Pass"
     if needed <= MAX_STEPS:
         unit = 10 ** max(int(math.log10(needed)) - 1, 0)
         remedy = f"Use {math.ceil(needed / unit) * unit} steps, or pass"
     return ValueError(
-        f"{name} is unstable with {steps:,} steps on {schedule}: β reaches {beta.max():.4g} at "
+        f"{name} is unstable with {taken:,} steps on {schedule}: β reaches {beta.max():.4g} at "
         f"t = {times[beta.argmax()]:.4g}, and steps that long blow the state up. {remedy} "
         "solver=Exact() (--solver exact). scheme_marginal gives the law of the unstable steps."
     )

@@ -4,15 +4,16 @@ The SDE is linear with additive noise, so one step of an affine solver is x + c�
 Calling the solver's own `step` on unit inputs reads off c, a, b and d. No scheme is written here.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import diffrax
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .._core.affine import AffineMap
 from .._core.meshes import with_invariant_inputs
-from .._core.numerics import epsilon, nan_unless, safe_sqrt
+from .._core.numerics import epsilon, nan_unless
 from .._schedules.base import Schedule
 from .solvers import CustomStepper, Stepper
 from .terms import Forward
@@ -26,6 +27,10 @@ class Steps(NamedTuple):
     growth: Float[Array, " n"]  # Not 1 + growth, which would round it away in float32.
     offset: Float[Array, " n"]
     noise: Float[Array, "streams n"]
+
+    @property
+    def maps(self) -> AffineMap:
+        return AffineMap.of_growth(self.growth, self.offset, jnp.sum(self.noise**2, axis=0))
 
 
 class StepTable(NamedTuple):
@@ -46,18 +51,12 @@ class StepTable(NamedTuple):
 
 def with_start(schedule: Schedule, steps: Steps) -> Steps:
     """The steps after one that takes x₀ to the marginal at 0."""
-    growth, noise = start_coefficients(schedule, steps.growth.dtype)
+    start = schedule.map_to(jnp.zeros((), steps.growth.dtype))
     return Steps(
-        jnp.append(growth, steps.growth),
+        jnp.append(start.growth, steps.growth),
         jnp.pad(steps.offset, (1, 0)),
-        jnp.pad(steps.noise, ((0, 0), (1, 0))).at[0, 0].set(noise),
+        jnp.pad(steps.noise, ((0, 0), (1, 0))).at[0, 0].set(start.std),
     )
-
-
-def start_coefficients(schedule: Schedule, dtype: Any) -> Float[Array, "2"]:
-    """The growth and noise that take x₀ to the marginal at 0. Both are 0 unless ᾱ(0) < 1."""
-    gamma = schedule.gamma(jnp.zeros((), dtype)).astype(dtype)
-    return jnp.stack([jnp.expm1(-gamma), safe_sqrt(-jnp.expm1(-2 * gamma))])
 
 
 @with_invariant_inputs

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._core.compiling import compiled, numpy_promotion
 from .._core.numerics import differentiated_as, epsilon, safe_sqrt
 from .._schedules.base import Schedule
-from .._schedules.discrete import Discrete
 
 # The step under way, as its two ends.
 Span = tuple[Float[Array, ""], Float[Array, ""]]
@@ -30,47 +30,63 @@ class Process(eqx.Module):
 
 
 class Forward(Process):
-    """dx = -½β(t)x dt + √β(t) dw, for a state measured from `origin`."""
+    """dx = -½β(t)x dt + g(t) dw, for a state measured from `origin`."""
 
     schedule: Schedule
     origin: Any = 0
 
     def drift(self, t: Float[Array, ""], x: Array, span: Span) -> Array:
-        return -self.beta(t, span) / 2 * (self.origin + x)
+        return -self.rates(t, span)[0] / 2 * (self.origin + x)
 
     def diffusion(self, t: Float[Array, ""], span: Span) -> Float[Array, ""]:
-        return safe_sqrt(self.beta(t, span))
+        return safe_sqrt(self.rates(t, span)[1])
 
-    def beta(self, t: Float[Array, ""], span: Span) -> Float[Array, ""]:
-        """β as seen from inside the step: at a jump on its edge, the other side does not count."""
+    @compiled
+    def rates(self, t: Float[Array, ""], span: Span) -> tuple[Array, Array]:
+        """β and g² as seen from inside the step: a jump on its edge does not count."""
         start, end = span
         if len(self.schedule.knots):
             margin = jnp.minimum(8 * epsilon(end) * end, (end - start) / 2)
             start, end = start + margin, end - margin
         t = jnp.asarray(t, end.dtype)
-        beta = self.schedule.beta(differentiated_as(t, jnp.clip(t, start, end))).astype(t.dtype)
-        return beta if self.schedule.smooth else _across_jumps(self.schedule, beta, span)
+        rates = self.schedule.rates(differentiated_as(t, jnp.clip(t, start, end)))
+        return rates if self.schedule.smooth else _across_jumps(self.schedule, rates, span)
 
 
-def _across_jumps(schedule: Schedule, beta: Float[Array, ""], span: Span) -> Float[Array, ""]:
-    """`beta`, with derivatives that count the jumps in the step.
+@eqx.filter_custom_jvp
+def _across_jumps(schedule: Schedule, rates: Any, span: Span) -> Any:
+    """`rates`, with derivatives that count the jumps in the step.
 
     A moving grid feels a jump only when a node crosses it, which no slope shows. So on a step
-    that has one, β·h is made to move as ∫β does.
+    that has one, each rate times the step's length is made to move as the rate's integral does.
     """
-    start, end = span
-    length = jnp.where(end > start, end - start, 1)
-    before, after = schedule.beta(jnp.stack(span))
-    _, slope = jax.jvp(schedule.beta, ((start + end) / 2,), (jnp.ones_like(end),))
-    allowed = jnp.abs(after - before) / 10 + 8 * epsilon(end) * jnp.abs(after)
-    jumps = (end > start) & (jnp.abs(after - before - slope * length) > allowed)
+    return rates
 
+
+@_across_jumps.def_jvp
+@numpy_promotion()
+def _across_jumps_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return _across_jumps(*primals), eqx.filter_jvp(_moving_rates, primals, tangents)[1]
+
+
+def _moving_rates(schedule: Schedule, rates: Any, span: Span) -> tuple[Array, ...]:
+    (start, end), ends = span, jnp.stack(span)
+    length = jnp.where(end > start, end - start, 1)
     # A table's jumps stay where they are, so its entries keep their own derivatives.
-    fixed = isinstance(schedule, Discrete)
-    first, last = (lax.stop_gradient(schedule) if fixed else schedule).gamma(jnp.stack(span))
-    excess = (2 * (last - first) - lax.stop_gradient(beta) * length) / lax.stop_gradient(length)
-    moving = (beta + excess if fixed else excess).astype(beta.dtype)
-    return differentiated_as(jnp.where(jumps, moving, beta), beta)
+    fixed = schedule.entries is not None
+    moving = lax.stop_gradient(schedule) if fixed else schedule
+    decay, variances = 2 * jnp.diff(moving.gamma(ends))[0], moving.variance(ends)
+    integrals = (decay, jnp.diff(variances)[0] + decay * variances.mean())
+    _, slopes = jax.jvp(schedule.rates, (ends.mean(),), (jnp.ones_like(end),))
+
+    def with_jumps(rate: Array, at_ends: Array, slope: Array, integral: Array) -> Array:
+        rise = at_ends[1] - at_ends[0]
+        allowed = jnp.abs(rise) / 10 + 8 * epsilon(end) * jnp.abs(at_ends[1])
+        jumps = (end > start) & (jnp.abs(rise - slope * length) > allowed)
+        excess = (integral - lax.stop_gradient(rate) * length) / lax.stop_gradient(length)
+        return jnp.where(jumps, rate + excess if fixed else excess, rate)
+
+    return tuple(map(with_jumps, rates, schedule.rates(ends), slopes, integrals))
 
 
 class _AdditiveNoise(diffrax.AbstractTerm):

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from .._core.compiling import compiled
 from .._core.inputs import MAX_STEPS, Numbers, as_fraction, as_state
 from .._schedules.base import Schedule, as_save_times
+from .._stepping.grid import make_grid
 from .._stepping.scheme import make_scheme, require_law
 from .._stepping.solvers import Solver, Stepper, as_one_step_stepper
 
@@ -36,7 +37,7 @@ def steps_needed(
     """
     tolerance = as_fraction(tolerance, "tolerance")
     x0 = np.asarray(as_state(x0, dtype=np.float64))
-    stepper, extremes = as_one_step_stepper(solver, x0), np.array([x0.min(), x0.max()])
+    stepper, extremes = as_one_step_stepper(solver, x0.shape), np.array([x0.min(), x0.max()])
     times = as_save_times(schedule, ts, np.float64)
 
     def within(counts: Int[np.ndarray, " n"], capacity: int) -> np.ndarray:
@@ -46,7 +47,7 @@ def steps_needed(
         require_law(schedule, stepper, times, steppable.any(), affine[steppable].all())
         mean_error = np.abs(np.multiply.outer(extremes, gain - alpha) + shift).max(axis=0)
         bias = relative_bias(mean_error, variance, exact_variance)
-        return np.abs(bias).max(axis=(0, 2)) <= tolerance
+        return steppable & (np.abs(bias).max(axis=(0, 2)) <= tolerance)
 
     with jax.enable_x64(True), np.errstate(invalid="ignore"):
         alpha, exact_variance = (
@@ -71,5 +72,9 @@ def steps_needed(
 def _laws(
     schedule: Schedule, stepper: Stepper, ts: Array, counts: Int[Any, " n"], capacity: int
 ) -> tuple[Array, ...]:
-    schemes = jax.vmap(lambda steps: make_scheme(schedule, stepper, ts, steps, capacity))(counts)
-    return schemes.gain, schemes.shift, schemes.variance, schemes.steppable, schemes.affine
+    def one(steps: Array) -> tuple[Array, ...]:
+        scheme = make_scheme(schedule, stepper, ts, make_grid(ts, steps, capacity))
+        gain, _, shift, variance = scheme.laws
+        return gain, shift, variance, scheme.steppable, scheme.affine
+
+    return jax.vmap(one)(counts)

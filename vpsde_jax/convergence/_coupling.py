@@ -1,6 +1,6 @@
 """A solver's steps and the true solution's, as tables on the same Brownian motion.
 
-On a step of length h, with u = (s - t₀)/h and f(s) = e^(γ(s) - γ(t₁)) √β(s), the true noise is
+On a step of length h, with u = (s - t₀)/h and f(s) = e^(γ(s) - γ(t₁)) g(s), the true noise is
 ∫f dw = pW + qH + rZ. Here p and q project f onto 1 and ½ - u, r is what is left, and Z is an
 independent normal. Call these functions in float64.
 """
@@ -8,6 +8,7 @@ independent normal. Call these functions in float64.
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -16,43 +17,43 @@ from .._core.compiling import compiled
 from .._schedules.base import Schedule
 from .._schedules.quadrature import gauss, graded_mesh, integrate
 from .._stepping.affinity import is_affine, not_affine_error
+from .._stepping.scheme import unsteppable_error
 from .._stepping.solvers import Stepper
-from .._stepping.table import read_steps, start_coefficients
-
-# Growth, offset, then the factors on the normals behind W, H and Z. Column 0 is the start.
-Table = Float[np.ndarray, "5 rows"]
+from .._stepping.table import Steps, read_steps
 
 _CHUNK = 4096  # Every step count is computed in pieces of this size, so all share one compilation.
 _NODES = 5
 _REFINEMENTS, _SPLIT_AT_ONCE = 60, 512
 
 
-def coupled_tables(
-    schedule: Schedule, stepper: Stepper, t: float, steps: int
-) -> tuple[Table, Table]:
-    """The solver's table and the true one, for `steps` equal steps to `t`."""
-    grid = np.arange(steps + 1) / steps * t
-    start = np.asarray(_start(schedule, jnp.float64))
+def coupled_steps(
+    schedule: Schedule, stepper: Stepper, grid: Float[np.ndarray, " nodes"]
+) -> tuple[Steps, Steps]:
+    """The solver's steps and the true ones, with noise on W, H and Z. Step 0 is the start."""
+    start = jax.device_get(_start(schedule))
 
-    def table(rows: Float[np.ndarray, "columns steps"]) -> Table:
-        result = np.zeros((5, steps + 1))
-        result[[0, 2], 0], result[: len(rows), 1:] = start, rows
-        return result
+    def after_start(rows: Float[np.ndarray, "rows steps"]) -> Steps:
+        table = np.zeros((5, len(grid)))
+        table[: len(rows), 1:], table[[0, 2], 0] = rows, start
+        return Steps(table[0], table[1], table[2:])
 
     affine, *rows = _in_chunks(_checked_steps, (schedule, stepper), grid[:-1], grid[1:])
-    if np.isfinite(rows).all() and not affine.all():
+    if not np.isfinite(rows).all():
+        raise unsteppable_error(schedule, grid, stepper)
+    if not affine.all():
         raise not_affine_error(stepper)
-    scheme = table(np.array(rows))
+    scheme = after_start(np.array(rows))
     # Exact() stands for the true solution itself.
-    return scheme, scheme if stepper.is_exact else table(_true_steps(schedule, grid))
+    return scheme, scheme if stepper.is_exact else after_start(_true_steps(schedule, grid))
 
 
-def unrolled(table: Table, x0: float) -> tuple[float, Float[np.ndarray, "3 rows"]]:
+def unrolled(steps: Steps, x0: float) -> tuple[float, Float[np.ndarray, "3 rows"]]:
     """The final state's mean, and its factor on every normal."""
     # Where the platform has it, extended precision keeps a million factors at rounding.
-    survival = np.cumprod(1 + table[0, ::-1].astype(np.longdouble))[::-1].astype(np.float64)
-    weights = table[1:] * np.append(survival[1:], 1)
-    return survival[0] * x0 + weights[0].sum(), weights[1:]
+    factors = 1 + np.asarray(steps.growth, np.longdouble)
+    survival = np.append(np.cumprod(factors[::-1])[::-1], 1).astype(np.float64)
+    mean = survival[0] * x0 + np.dot(steps.offset, survival[1:])
+    return mean, np.asarray(steps.noise) * survival[1:]
 
 
 def _true_steps(
@@ -72,7 +73,7 @@ def _true_steps(
     p, q = integral(f) / h, 12 * integral(f * tilt) / h
     # Found by subtraction, r² would be negative on half the steps.
     r_squared = integral((f - p[step] - q[step] * tilt) ** 2)
-    growth = np.expm1(-_in_chunks(type(schedule).gamma_between, (schedule,), grid[:-1], grid[1:]))
+    growth = np.expm1(-_in_chunks(Schedule.gamma_between, (schedule,), grid[:-1], grid[1:]))
     return np.stack(
         [growth, np.zeros_like(h), p * np.sqrt(h), q * np.sqrt(h / 12), np.sqrt(r_squared)]
     )
@@ -99,12 +100,23 @@ def _smooth_panels(schedule: Schedule, t: float) -> Float[np.ndarray, " edges"]:
 
 @compiled
 def _quadrature_error(schedule: Schedule, starts: Array, ends: Array) -> Array:
-    exact = schedule.gamma_between(starts, ends)
-    integral = integrate(schedule.beta, starts, ends, gauss(_NODES)) / 2
-    return jnp.abs(integral - exact)
+    """In the decay, and in the noise as a share of all that there will be."""
+
+    def surviving_noise(s: Array) -> Array:
+        return _noise_scale(schedule, s, ends) ** 2
+
+    rule, law = gauss(_NODES), schedule.map_between(starts, ends)
+    decay = integrate(schedule.beta, starts, ends, rule) / 2 - schedule.gamma_between(starts, ends)
+    if schedule.preserves_variance:
+        return jnp.abs(decay)
+    noise = integrate(surviving_noise, starts, ends, rule) - law.variance
+    return jnp.abs(decay) + jnp.abs(noise) / (1 + schedule.variance(ends))
 
 
-_start = compiled(start_coefficients)
+@compiled
+def _start(schedule: Schedule) -> Float[Array, "2"]:
+    law = schedule.map_to(0.0)
+    return jnp.stack([law.growth, law.std])
 
 
 @compiled
@@ -118,7 +130,11 @@ def _checked_steps(schedule: Schedule, stepper: Stepper, starts: Array, ends: Ar
 @compiled
 def _integrand(schedule: Schedule, starts: Array, widths: Array, step_ends: Array) -> Array:
     s = starts + gauss(_NODES)[0][:, None] * widths
-    return jnp.exp(-schedule.gamma_between(s, step_ends)) * jnp.sqrt(schedule.beta(s))
+    return _noise_scale(schedule, s, step_ends)
+
+
+def _noise_scale(schedule: Schedule, s: Array, end: Array) -> Array:
+    return jnp.exp(-schedule.gamma_between(s, end)) * schedule.diffusion(s)
 
 
 def _in_chunks(

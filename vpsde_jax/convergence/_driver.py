@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._core.inputs import MAX_STEPS, Numbers, as_count, as_state
+from .._core.inputs import Numbers, as_state
 from .._kernel.moments import Progress
-from .._schedules.base import Schedule, as_save_times
+from .._schedules.base import Schedule, as_save_times, as_schedule
 from .._schedules.default_times import usable_end
+from .._schedules.time_grid import StepsLike, as_steps, is_grid, times_up_to
 from .._stepping.scheme import can_step, unsteppable_error
 from .._stepping.solvers import Solver, as_one_step_stepper
 from .._stepping.stability import STIFF, amplifies, inflates
-from ._coupling import Table, coupled_tables, unrolled
+from .._stepping.table import Steps
+from ._coupling import coupled_steps, unrolled
 from ._orders import Order, estimate_order
 from ._study import Study
 
@@ -32,38 +33,36 @@ class Errors(NamedTuple):
 
 
 def run_study(
-    measure: Callable[[Table, Table, float], Errors],
+    measure: Callable[[Steps, Steps, float], Errors],
     schedule: Schedule,
     solver: Solver,
-    counts: np.ndarray,
+    grids: list[np.ndarray],
     x0: Numbers,
-    t: float | None,
     progress: Progress | None,
 ) -> Study:
     state = np.asarray(as_state(x0, dtype=np.float64))
-    stepper = as_one_step_stepper(solver, state)
+    stepper = as_one_step_stepper(solver, state.shape)
     start = float(state if state.ndim == 0 else np.sqrt(np.mean(state**2)))
-    ts = as_save_times(schedule, [usable_end(schedule) if t is None else t], np.float64)
-    if ts[0] == 0:
-        raise ValueError("At t = 0 no step has been taken, so there is no error. Choose t > 0.")
+    ts, listed = grids[0][-1:], np.array([len(grid) - 1 for grid in grids])
+    by_count = dict(zip(listed.tolist(), grids, strict=True))
     # A lone slope cannot show that it has settled, so two counts get unlisted neighbours.
-    listed = counts
-    if len(counts) == 2:
-        counts = np.union1d(counts, [round(np.sqrt(counts.prod())), max(counts[0] - 1, 1)])
+    if len(grids) == 2:
+        for count in (round(np.sqrt(listed.prod())), max(listed[0] - 1, 1)):
+            places = np.linspace(0, listed[1], count + 1)
+            by_count.setdefault(count, np.interp(places, np.arange(listed[1] + 1), grids[1]))
+    counts = np.array(sorted(by_count))
     shown = np.isin(counts, listed)
     results, (stiff, unstable) = [], np.zeros((2, len(counts)), bool)
     with jax.enable_x64(True), np.errstate(over="ignore", invalid="ignore"):
         if not can_step(schedule, ts, stepper):
             raise unsteppable_error(schedule, ts, stepper)
         for index, count in enumerate(counts):
-            scheme, truth = coupled_tables(schedule, stepper, ts[0], count)
-            if not np.isfinite(scheme + truth).all():
-                raise unsteppable_error(schedule, ts, stepper)
+            scheme, truth = coupled_steps(schedule, stepper, by_count[count])
             stiff[index], unstable[index] = _stability(scheme, truth)
             results.append(measure(scheme, truth, start))
             if progress is not None:
                 progress(int(counts[: index + 1].sum()), int(counts.sum()))
-        scale = float(jnp.sqrt(schedule.variance(ts[0])) + abs(start) * schedule.alpha(ts[0]))
+        scale = float(schedule.sigma(ts[0]) + abs(start) * schedule.alpha(ts[0]))
 
     def order(errors: np.ndarray, noise: np.ndarray) -> Order:
         if stepper.is_exact:
@@ -94,21 +93,25 @@ def run_study(
     )
 
 
-def as_counts(steps: Sequence[int]) -> np.ndarray:
-    counts = [
-        as_count(count, "Each step count", MAX_STEPS) for count in np.atleast_1d(steps).tolist()
-    ]
-    if len(counts) < 2:
-        raise ValueError(
-            f"An order needs at least two step counts, such as [64, 128], not {counts}."
-        )
-    if len(set(counts)) < len(counts):
+def as_grids(schedule: Schedule, steps: Sequence[StepsLike], t: float | None) -> list[np.ndarray]:
+    """The times of each run, coarsest first. They end at `t`, or else where the given times do."""
+    runs = list(steps) if np.iterable(steps) else [steps]
+    if len(runs) < 2:
+        raise ValueError(f"An order needs at least two step counts, such as [64, 128], not {runs}.")
+    runs = [as_steps(as_schedule(schedule), run, np.array([t or 0]), np.float64) for run in runs]
+    if t is None:
+        t = min((float(run[-1]) for run in runs if is_grid(run)), default=usable_end(schedule))
+    (end,) = as_save_times(schedule, [t], np.float64)
+    if end == 0:
+        raise ValueError("At t = 0 no step has been taken, so there is no error. Choose t > 0.")
+    grids = sorted((times_up_to(run, end) for run in runs), key=len)
+    if len(set(counts := [len(grid) - 1 for grid in grids])) < len(grids):
         raise ValueError(f"A step count is repeated in {counts}. Give each once.")
-    return np.sort(counts)
+    return grids
 
 
-def _stability(scheme: Table, truth: Table) -> tuple[bool, bool]:
+def _stability(scheme: Steps, truth: Steps) -> tuple[bool, bool]:
     """Whether some step is stiff, and whether such steps blow the state up."""
-    stiff = truth[0, 1:] < np.expm1(-STIFF / 2)
+    stiff = truth.growth[1:] < np.expm1(-STIFF / 2)
     variances = (np.sum(unrolled(table, 0)[1] ** 2) for table in (scheme, truth))
-    return stiff.any(), amplifies(stiff, scheme[0, 1:]) | inflates(stiff, *variances)
+    return stiff.any(), amplifies(stiff, scheme.growth[1:]) | inflates(stiff, *variances)

@@ -15,17 +15,18 @@ from .._kernel.loop import run_table
 from .._kernel.moments import Progress
 from .._noise.keys import PathKeys
 from .._schedules.base import Schedule
+from .._schedules.time_grid import StepsLike
 from .._stepping.solvers import Solver
-from .._stepping.table import StepTable
-from ._coupling import Table, unrolled
-from ._driver import Errors, as_counts, run_study
+from .._stepping.table import Steps, StepTable
+from ._coupling import unrolled
+from ._driver import Errors, as_grids, run_study
 from ._study import Study
 
 
 def sampled(
     schedule: Schedule,
     solver: Solver,
-    steps: Sequence[int],
+    steps: Sequence[StepsLike],
     *,
     key: PRNGKeyArray,
     paths: int,
@@ -38,25 +39,25 @@ def sampled(
 
     All of the study's `intervals` hold together with probability at least `confidence`.
     """
-    counts, key = as_counts(steps), as_key(key)
+    grids, key = as_grids(schedule, steps, t), as_key(key)
     paths = as_count(paths, "paths", 10**9, least=10)
     require_memory((paths, 8), np.float64, "Use fewer paths; convergence.exact needs none.")
     # Five two-sided bounds make up the three intervals at each step count.
-    tail = (1 - as_fraction(confidence, "confidence")) / (10 * len(counts))
+    tail = (1 - as_fraction(confidence, "confidence")) / (10 * len(grids))
 
-    def measure(scheme: Table, truth: Table, x0: float) -> Errors:
-        count = scheme.shape[1] - 1
+    def measure(scheme: Steps, truth: Steps, x0: float) -> Errors:
+        count = len(scheme.growth) - 1
         keys = PathKeys.of(jax.random.fold_in(key, count), paths)
         # Padding every table to the longest lets all step counts share one compilation.
-        padding = ((0, 0), (0, counts[-1] - count))
+        padding = ((0, 0), (0, len(grids[-1]) - 1 - count))
         approximate, true = (
             unrolled(table, x0)[0]
-            + np.asarray(_final_noise(np.pad(table, padding), count, keys, paths))
+            + np.asarray(_final_noise(np.pad(np.vstack(table), padding), np.int32(count), keys, paths))
             for table in (scheme, truth)
         )
         return _coupled_errors(approximate - true, approximate + true, tail)
 
-    return run_study(measure, schedule, solver, counts, x0, t, progress)
+    return run_study(measure, schedule, solver, grids, x0, progress)
 
 
 @compiled_kernel

@@ -11,22 +11,24 @@ from jaxtyping import Float
 from .._kernel.simulate import prepare, run_plan
 from .._schedules.base import Schedule
 from .._schedules.default_times import usable_end
+from .._schedules.time_grid import StepsLike, is_grid
 from .._stepping.solvers import Solver
 
 
 def seconds(
     schedule: Schedule,
     solver: Solver,
-    steps: Sequence[int],
+    steps: Sequence[StepsLike],
     *,
     paths: int = 131_072,
     t: float | None = None,
 ) -> Float[np.ndarray, " counts"]:
     """The warm wall time of `simulate` at each step count: the best of four calls."""
-    ts, key = [usable_end(schedule) if t is None else t], jax.random.key(0)
+    key, default_end = jax.random.key(0), usable_end(schedule)
 
-    def run(count: int) -> None:
-        plan = prepare(schedule, 1.0, ts, count, solver, stable_only=False)
+    def run(count: StepsLike) -> None:
+        end = np.asarray(count)[-1] if is_grid(count) else default_end
+        plan = prepare(schedule, 1.0, [end if t is None else t], count, solver, stable_only=False)
         run_plan(plan, key, paths).block_until_ready()
 
     return np.array(

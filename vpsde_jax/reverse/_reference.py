@@ -7,10 +7,11 @@ import numpy as np
 from jax.scipy.special import log_ndtr
 from jaxtyping import Array, Float
 
+from .._core.affine import AffineMap
 from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_state
+from .._laws.components import Components, denoised
 from .._laws.mixture import Mixture
-from .._laws.posterior import predictions
 from .._schedules.base import Schedule
 
 
@@ -28,8 +29,11 @@ def exact_flow(
         ends = np.array([t_start, t_end], np.float64)
         if x.shape[1] == 1:
             return np.asarray(_match_quantiles(*(mixture.noised(schedule, t) for t in ends), x))
-        angles = np.arctan2(np.sqrt(schedule.variance(ends)), schedule.alpha(ends))
-        return np.asarray(_follow_velocity(mixture, x, angles))
+        # Divided by √(α² + σ²), any process has the flow of a variance-preserving one.
+        alpha, sigma = np.asarray(schedule.alpha(ends)), np.asarray(schedule.sigma(ends))
+        start, end = np.hypot(alpha, sigma)
+        angles = np.arctan2(sigma, alpha)
+        return end * np.asarray(_follow_velocity(mixture.components, x / start, angles))
 
 
 @compiled
@@ -61,10 +65,12 @@ def _match_quantiles(start: Mixture, end: Mixture, x: Float[Array, "n 1"]) -> Fl
 
 
 @compiled
-def _follow_velocity(mixture: Mixture, x: Array, angles: Float[Array, "2"]) -> Array:
+def _follow_velocity(data: Components, x: Array, angles: Float[Array, "2"]) -> Array:
     # With α = cos θ and σ = sin θ the flow is dx/dθ = v, which is smooth on every schedule.
     def velocity(angle: Array, x: Array, _: None) -> Array:
-        return predictions(mixture, jnp.cos(angle), jnp.sin(angle) ** 2, x).velocity
+        alpha, sigma = jnp.cos(angle), jnp.sin(angle)
+        x0, score = denoised(data, AffineMap.of_growth(alpha - 1, variance=sigma**2), x)
+        return -sigma * (alpha * score + x0)
 
     controller = diffrax.PIDController(1e-10, 1e-10, norm=lambda error: jnp.max(jnp.abs(error)))
     return diffrax.diffeqsolve(

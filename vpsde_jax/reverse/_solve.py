@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._core.compiling import compiled
-from .._core.inputs import MAX_STEPS, Numbers, as_count, as_key, as_state, is_traced
+from .._core.inputs import Numbers, as_key, as_state, is_traced
 from .._core.numerics import differentiated_as, nan_unless
 from .._core.snapshot import Snapshot
-from .._schedules.base import Schedule, as_schedule
-from .._schedules.default_times import infinite_beta_error
+from .._schedules.base import OVERSHOOT, Schedule, as_schedule
+from .._schedules.default_times import infinite_rate_error
+from .._schedules.time_grid import StepsLike, as_steps, is_grid
 from .._stepping.brownian import GridBrownianPath
 from .._stepping.exact import Exact
 from .._stepping.grid import Grid
@@ -40,7 +41,7 @@ class _Guided(Process):
     def drift(self, t: Float[Array, ""], x: Array, span: Span) -> Array:
         t, span = self._real(t, span)
         score = jax.vmap(self.score, in_axes=(0, None))(x, t).astype(x.dtype)
-        guidance = self.share * self.forward.diffusion(t, span) ** 2 * score
+        guidance = self.share * self.forward.rates(t, span)[1] * score
         return self.direction * (self.forward.drift(t, x, span) - guidance)
 
     def diffusion(self, t: Float[Array, ""], span: Span) -> Float[Array, ""]:
@@ -61,7 +62,7 @@ def sample(
     t_end: ArrayLike,
     *,
     key: PRNGKeyArray,
-    steps: int = 1000,
+    steps: StepsLike = 1000,
     solver: Solver = diffrax.Euler(),
 ) -> Float[Array, "batch *shape"]:
     """Run the reverse SDE from `t_start` down to `t_end`. `score(x, t)` takes one state of `x`."""
@@ -81,7 +82,7 @@ def flow(
     t_start: ArrayLike,
     t_end: ArrayLike,
     *,
-    steps: int = 100,
+    steps: StepsLike = 100,
     solver: Solver = diffrax.Heun(),
 ) -> Float[Array, "batch *shape"]:
     """Run the probability-flow ODE, in either direction. `score(x, t)` takes one state of `x`."""
@@ -105,9 +106,9 @@ def _checked(
     if np.ndim(t_start) or np.ndim(t_end):
         raise ValueError("t_start and t_end must each be one time. Use jax.vmap for several.")
     ends = as_schedule(schedule).checked_times([t_start, t_end], "t_start or t_end", x.dtype)
-    betas = schedule.beta(ends)
-    if not is_traced(betas) and np.isinf(betas).any():
-        raise infinite_beta_error(schedule, ends[np.isinf(betas)][0], name_of(solver))
+    rates = schedule.rates(ends)
+    if not is_traced(rates) and (infinite := np.isinf(rates).any(axis=0)).any():
+        raise infinite_rate_error(schedule, ends[infinite][0], name_of(solver))
     return x, ends
 
 
@@ -117,7 +118,7 @@ def _run(
     x: Array,
     ends: Float[Any, "2"],
     key: PRNGKeyArray | None,
-    steps: int,
+    steps: StepsLike,
     solver: Solver,
 ) -> Array:
     def checked_score(state: Array, t: Array) -> Array:
@@ -131,7 +132,7 @@ def _run(
 
     examples = (jax.ShapeDtypeStruct(shape, x.dtype) for shape in (x.shape[1:], ()))
     current = Snapshot.of(checked_score, *examples)
-    steps = as_count(steps, "steps", MAX_STEPS)
+    steps = as_steps(schedule, _rising(steps), _rising(ends), x.dtype)
     stepper = as_fixed_stepper(solver, x.shape, noisy=key is not None or _is_for_sdes(solver))
     if key is None and _is_for_sdes(solver):
         raise ValueError(
@@ -140,11 +141,20 @@ def _run(
     result = _solve(schedule, current, x, ends, key, steps, stepper)
     if not is_traced(result) and not np.isfinite(result).all():
         raise ValueError(
-            f"{stepper.name} with {steps:,} steps gave NaN or infinity on {schedule}. Either the "
+            f"{stepper.name} gave NaN or infinity on {schedule}. Either the "
             "score is not finite on the way, or the steps are too long and blow the state up. "
             "Stop short of t = 0, or use more steps."
         )
     return result
+
+
+def _rising(times: Any) -> Any:
+    """Times may be listed from noise to data. A count stays as it is."""
+    if not is_grid(times):
+        return times
+    xp = jnp if is_traced(times) else np
+    times = xp.atleast_1d(xp.asarray(times))
+    return xp.where(times[:1] > times[-1:], times[::-1], times)
 
 
 def _is_for_sdes(solver: Any) -> bool:
@@ -161,12 +171,20 @@ def _solve(
     x: Array,
     ends: Float[Array, "2"],
     key: PRNGKeyArray | None,
-    steps: int,
+    steps: StepsLike,
     stepper: Stepper,
 ) -> Array:
     direction = jnp.where(ends[1] > ends[0], 1, -1).astype(x.dtype)
-    grid = Grid(direction * jnp.linspace(ends[0], ends[1], steps + 1), jnp.array([steps]))
-    valid = jnp.all(jnp.isfinite(schedule.beta(ends)))
+    valid = jnp.all(jnp.isfinite(jnp.stack(schedule.rates(ends))))
+    if is_grid(steps):
+        # Times beyond the ends become empty steps.
+        early, late, given = ends.min(), ends.max(), jnp.asarray(steps)
+        valid &= jnp.all(jnp.diff(given) >= 0) & (late <= given[-1] * (1 + OVERSHOOT))
+        rising = jnp.concatenate([early[None], given[:-1].clip(early, late), late[None]])
+        times = jnp.where(direction > 0, rising, rising[::-1])
+    else:
+        times = jnp.linspace(ends[0], ends[1], steps + 1)
+    grid = Grid(direction * times, jnp.array([len(times) - 1]))
     path = None
     if key is not None:
         path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))

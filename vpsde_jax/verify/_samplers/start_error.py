@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from ..._laws.components import posterior_moments
 from ..._laws.mixture import Mixture
-from ..._laws.posterior import posterior_moments
 from ..._schedules.base import Schedule
 from ...reverse._reference import exact_flow
 
@@ -21,22 +21,18 @@ def start_error(
     noise = random.normal(size=(_POINTS, mixture.means.shape[1]))
     with jax.enable_x64(True):
         data = np.asarray(mixture.sample(jax.random.key(0), _POINTS))
-        (alpha, alpha_end), (variance, variance_end) = (
-            np.asarray(f([t_start, t_end])) for f in (schedule.alpha, schedule.variance)
-        )
+        alpha, sigma = float(schedule.alpha(t_start)), float(schedule.sigma(t_start))
 
         def outcome(x: np.ndarray) -> Float[np.ndarray, "2 d"]:
             if not stochastic:
                 ends = exact_flow(schedule, mixture, x, t_start, t_end)
                 return np.stack([ends.mean(axis=0), ends.std(axis=0)])
             # The reverse SDE draws x(t_end) from its posterior, whose moments are exact.
-            gain = alpha / alpha_end
-            added = variance - gain**2 * variance_end
-            prior = mixture.noised(schedule, t_end)
-            means, squares = map(np.asarray, posterior_moments(prior, gain, added, x))
+            prior, onward = mixture.noised(schedule, t_end), schedule.map_between(t_end, t_start)
+            means, squares = map(np.asarray, posterior_moments(prior.components, onward, x))
             return np.stack(
                 [means.mean(axis=0), np.sqrt(squares.mean(axis=0) - means.mean(axis=0) ** 2)]
             )
 
-        true_start = alpha * data + np.sqrt(variance) * noise
+        true_start = alpha * data + sigma * noise
         return np.abs(outcome(noise) - outcome(true_start)).max(axis=1)

@@ -35,7 +35,7 @@ class Law:
 
     @classmethod
     def of_scheme(cls, plan: Plan, times: Float[np.ndarray, " times"]) -> "Law":
-        gain, std, _ = np.asarray(plan.scales, np.float64)
+        gain, std = (np.asarray(x, np.float64) for x in (plan.laws.factor, plan.laws.std))
         means = np.asarray(plan.means, np.float64)
         return cls(times, means.shape[1:], means.reshape(len(times), -1), std, gain)
 

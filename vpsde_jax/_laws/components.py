@@ -1,20 +1,17 @@
-"""Which component a point came from, and what follows: its density, score and denoised value."""
+"""The components of a mixture, which one a point came from, and what follows from that."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._core.affine import AffineMap
 from .._core.compiling import compiled
-from .._core.numerics import safe_sqrt
 from .._schedules.base import Schedule
-
-if TYPE_CHECKING:
-    from .mixture import Mixture
 
 # XLA:CPU cannot vectorise a short trailing axis, so a short vector is held as a list of its
 # coordinates. A long one is a list of one array.
@@ -23,51 +20,60 @@ _SHORT = 4
 _NUMBERS_AT_ONCE = 2**22
 
 
-class Predictions(NamedTuple):
-    noise: Float[Array, "*n d"]
-    x0: Float[Array, "*n d"]
-    velocity: Float[Array, "*n d"]
-    score: Float[Array, "*n d"]
+class Components(NamedTuple):
+    """A mixture's parameters, already checked."""
+
+    weights: Float[Array, " k"]
+    means: Float[Array, "k d"]
+    covariances: Float[Array, "k d d"]
+
+    def cast(self, dtype: Any) -> "Components":
+        return Components(*(jnp.asarray(values, dtype) for values in self))
+
+    @compiled
+    def through(self, law: AffineMap) -> "Components":
+        """The law of the map's output, if its input has this one."""
+        weights, means, covariances = self.cast(law.factor.dtype)
+        noise = law.variance * jnp.eye(means.shape[1], dtype=means.dtype)
+        return Components(weights, law.mean(means), law.factor**2 * covariances + noise)
 
 
-def predictions(
-    mixture: "Mixture", alpha: Float[Array, ""], variance: Float[Array, ""], x: Float[Array, "*n d"]
-) -> Predictions:
-    """Given x = αx₀ + σε. Nothing divides by α or σ, so these hold at both ends of time."""
-    data = mixture.cast(x.dtype)
+def denoised(
+    data: Components, law: AffineMap, x: Float[Array, "*n d"]
+) -> tuple[Float[Array, "*n d"], Float[Array, "*n d"]]:
+    """The expected x₀ and the score, given x = αx₀ + σε. Nothing here divides by α or σ."""
+    data = data.cast(x.dtype)
 
     def given(k: Array, pull: Vector) -> tuple[Vector, Vector]:
-        return pull, _posterior_mean(data, alpha, k, pull)
+        return _posterior_mean(data, law.factor, k, pull), pull
 
-    _, averages = _average_over_components(data.scaled(alpha, variance), x, given)
-    pull, x0 = (_join(vector, x) for vector in averages)
-    sigma = safe_sqrt(variance)
-    return Predictions(sigma * pull, x0, sigma * (alpha * pull - x0), -pull)
+    x0, pull = _average_over_components(data.through(law), x, given)[1]
+    return _join(x0, x), -_join(pull, x)
 
 
 @compiled
 def posterior_moments(
-    mixture: "Mixture", alpha: Float[Array, ""], variance: Float[Array, ""], x: Float[Array, "*n d"]
+    data: Components, law: AffineMap, x: Float[Array, "*n d"]
 ) -> tuple[Float[Array, "*n d"], Float[Array, "*n d"]]:
     """Given x = αx₀ + σε, the expected x₀ and x₀² in each coordinate."""
-    noised = mixture.scaled(alpha, variance)
-    spreads = variance * jnp.linalg.solve(noised.covariances, mixture.covariances)
+    noised = data.through(law)
+    spreads = law.variance * jnp.linalg.solve(noised.covariances, data.covariances)
 
     def given(k: Array, pull: Vector) -> tuple[Vector, Vector]:
-        mean = _posterior_mean(mixture, alpha, k, pull)
+        mean = _posterior_mean(data, law.factor, k, pull)
         return mean, [m**2 + v for m, v in zip(mean, _split(spreads[k].diagonal()), strict=True)]
 
     mean, square = _average_over_components(noised, x, given)[1]
     return _join(mean, x), _join(square, x)
 
 
-def _posterior_mean(data: "Mixture", alpha: Array, k: Array, pull: Vector) -> Vector:
+def _posterior_mean(data: Components, alpha: Array, k: Array, pull: Vector) -> Vector:
     shift = _apply(alpha * data.covariances[k], pull)
     return [a + b for a, b in zip(_split(data.means[k]), shift, strict=True)]
 
 
 def _average_over_components(
-    mixture: "Mixture", x: Float[Array, "*n d"], given: Callable[[Array, Vector], Any]
+    mixture: Components, x: Float[Array, "*n d"], given: Callable[[Array, Vector], Any]
 ) -> tuple[Float[Array, "*n"], Any]:
     """log p(x), and `given(k, Σₖ⁻¹(x - meanₖ))` averaged over the probability of k given x."""
     mixture = mixture.cast(x.dtype)
@@ -119,29 +125,35 @@ def _apply(matrix: Float[Array, "d d"], vector: Vector) -> Vector:
 
 
 @compiled
-def log_prob(mixture: "Mixture", x: Array) -> Array:
+def log_prob(mixture: Components, x: Array) -> Array:
     return _average_over_components(mixture, x, lambda k, pull: None)[0]
 
 
 @compiled
-def score(mixture: "Mixture", x: Array) -> Array:
+def score(mixture: Components, x: Array) -> Array:
     return -_join(_average_over_components(mixture, x, lambda k, pull: pull)[1], x)
 
 
 @compiled
-def predict(mixture: "Mixture", schedule: Schedule, x: Array, t: Array) -> Predictions:
-    """The predictions at one time, or at one time for each point."""
-    alpha, variance = schedule.alpha(t), schedule.variance(t)
-    if not t.ndim:
-        return predictions(mixture, alpha, variance, x)
-    rows = (alpha.ravel(), variance.ravel(), x.reshape(t.size, -1))
-    found = map_points(functools.partial(predictions, mixture), mixture.covariances.size, *rows)
-    return Predictions(*(values.reshape(x.shape) for values in found))
+def predict(data: Components, schedule: Schedule, quantity: str, x: Array, t: Array) -> Array:
+    """The expected "x0", "noise", "velocity" or "score", at one time or one for each point."""
+    law = schedule.map_to(t)
+    if t.ndim:
+        rows = (law.each(jnp.ravel), x.reshape(t.size, -1))
+        found = map_points(functools.partial(denoised, data), data.covariances.size, *rows)
+        x0, score = (values.reshape(x.shape) for values in found)
+    else:
+        x0, score = denoised(data, law, x)
+    noise = -law.std[..., None] * score
+    if quantity == "velocity":
+        on_x0, on_noise = schedule.velocity_weights(t[..., None])
+        return on_x0 * x0 + on_noise * noise
+    return {"x0": x0, "noise": noise, "score": score}[quantity]
 
 
-def map_points(function: Callable[..., Any], numbers_each: int, *columns: Array) -> Any:
+def map_points(function: Callable[..., Any], numbers_each: int, *columns: Any) -> Any:
     """`vmap` in batches, for a function that holds matrices for each point."""
     batch = max(_NUMBERS_AT_ONCE // numbers_each, 1)
-    if len(columns[0]) <= batch:
+    if len(columns[-1]) <= batch:
         return jax.vmap(function)(*columns)
     return jax.lax.map(lambda row: function(*row), columns, batch_size=batch)

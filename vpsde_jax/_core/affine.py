@@ -1,0 +1,89 @@
+"""The affine Gaussian map, of which every law in this package is made.
+
+A process is the map from one time to another, and a solver is the map of each step.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .meshes import varying_like
+from .numerics import safe_sqrt
+from .tuning import serial_run_length
+
+
+class AffineMap(NamedTuple):
+    """x ↦ factor·x + shift + N(0, variance), elementwise."""
+
+    factor: Float[Array, "*n"]
+    growth: Float[Array, "*n"]  # factor - 1, which holds more digits while the factor is near 1.
+    shift: Float[Array, "*n"]
+    variance: Float[Array, "*n"]
+
+    @classmethod
+    def of_decay(cls, decay: Array, variance: Array) -> "AffineMap":
+        """The map whose factor is e^-decay."""
+        return cls(jnp.exp(-decay), jnp.expm1(-decay), jnp.zeros_like(decay), variance)
+
+    @classmethod
+    def of_growth(cls, growth: Array, shift: Any = 0, variance: Any = 0) -> "AffineMap":
+        zero = jnp.zeros_like(growth)
+        return cls(1 + growth, growth, zero + shift, zero + variance)
+
+    @property
+    def std(self) -> Float[Array, "*n"]:
+        return safe_sqrt(self.variance)
+
+    def mean(self, x: Array) -> Array:
+        return self.factor * x + self.shift
+
+    def each(self, function: Any) -> "AffineMap":
+        """`function` of each field, to index or reshape several maps at once."""
+        return jax.tree.map(function, self)
+
+    def then(self, later: "AffineMap") -> "AffineMap":
+        """This map, followed by `later`."""
+        growth = later.growth + later.factor * self.growth
+        factor = jnp.where(jnp.abs(growth) < 0.5, 1 + growth, later.factor * self.factor)
+        variance = later.variance + later.factor**2 * self.variance
+        return AffineMap(factor, growth, later.mean(self.shift), variance)
+
+    def reversed(self, mean: Array, variance: Array) -> "AffineMap":
+        """The map from the output back to an input whose law was N(mean, variance)."""
+        total = self.factor**2 * variance + self.variance
+        # With no noise at all, the output is the input.
+        noiseless = total == 0
+        total = jnp.where(noiseless, 1, total)
+        factor = jnp.where(noiseless, 1, self.factor * variance / total)
+        shift = self.variance / total * mean - factor * self.shift
+        return AffineMap(factor, factor - 1, shift, variance * self.variance / total)
+
+    def accumulated(self) -> "AffineMap":
+        """For maps along one axis, each one after all that come before it.
+
+        A sequential float32 loop drifts by 1e-3 in 100,000 steps, and `associative_scan` is slow
+        to compile. So this steps through short runs side by side, then joins them by doubling.
+        """
+        length = len(self.growth)
+        short = serial_run_length(length)
+        runs = self.each(lambda x: jnp.pad(x, (0, -length % short)).reshape(-1, short).T)
+        count = runs.growth.shape[1]
+        identity = AffineMap.of_growth(jnp.zeros(count, self.growth.dtype))
+        identity = identity.each(lambda x: varying_like(x, self))
+
+        def extend(run: AffineMap, step: AffineMap) -> tuple[AffineMap, AffineMap]:
+            return (run.then(step),) * 2
+
+        def shifted(maps: AffineMap, places: Array | int) -> AffineMap:
+            padded = jax.tree.map(jnp.append, identity, maps)
+            return padded.each(lambda x: lax.dynamic_slice_in_dim(x, count - places, count))
+
+        def double(level: Array, maps: AffineMap) -> AffineMap:
+            return shifted(maps, 1 << level).then(maps)
+
+        totals, partial = lax.scan(extend, identity, runs)
+        joined = lax.fori_loop(0, (count - 1).bit_length(), double, totals)
+        return shifted(joined, 1).then(partial).each(lambda x: x.T.ravel()[:length])

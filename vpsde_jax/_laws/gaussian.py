@@ -1,0 +1,75 @@
+"""Independent normals."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._core.affine import AffineMap
+from .._core.compiling import compiled
+from .._core.inputs import Numbers, as_key, as_real, float_dtype
+from .._core.numerics import safe_sqrt
+from .._noise.source import standard_normal
+
+
+class Gaussian(eqx.Module):
+    """Independent normals, elementwise. A variance of 0 is a point mass."""
+
+    mean: Float[Array, "*shape"]
+    variance: Float[Array, "*shape"]
+
+    # Lets `jax.jit` take a bound method; hashing the arrays would fail.
+    __hash__ = object.__hash__
+
+    @property
+    def std(self) -> Float[Array, "*shape"]:
+        return safe_sqrt(self.variance)
+
+    def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "..."]:
+        """Draws of shape `(*shape, *mean.shape)`."""
+        return _sample(self, as_key(key), as_shape(shape))
+
+    def log_prob(self, x: Numbers) -> Float[Array, "..."]:
+        """The log density of each element."""
+        return _log_prob(self, as_real(x, "x", float_dtype(self.mean)))
+
+    def score(self, x: Numbers) -> Float[Array, "..."]:
+        """The derivative of `log_prob` in x."""
+        return _score(self, as_real(x, "x", float_dtype(self.mean)))
+
+
+def image(law: AffineMap, x: Array) -> Gaussian:
+    """Where the map takes the point `x`."""
+    mean = law.mean(x)
+    return Gaussian(mean, jnp.broadcast_to(law.variance, mean.shape))
+
+
+def images(laws: AffineMap, x: Array) -> Gaussian:
+    """Where each of several maps takes `x`, shaped `(maps, *x.shape)`."""
+    return image(laws.each(lambda field: field.reshape(-1, *[1] * x.ndim)), x)
+
+
+def as_shape(shape: int | tuple[int, ...]) -> tuple[int, ...]:
+    """A sample's leading shape, given as a count or a tuple."""
+    return tuple(int(length) for length in np.atleast_1d(shape))
+
+
+@compiled
+def _sample(law: Gaussian, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    words, dtype = jax.random.key_data(key), float_dtype(law.mean)
+    return law.mean + law.std * standard_normal(words, shape + jnp.shape(law.mean), dtype)
+
+
+@compiled
+def _log_prob(law: Gaussian, x: Array) -> Array:
+    deviation, point = x - law.mean, law.variance == 0
+    variance = jnp.where(point, 1, law.variance)
+    density = -(deviation**2 / variance + jnp.log(2 * jnp.pi * variance)) / 2
+    return jnp.where(point, jnp.where(deviation == 0, jnp.inf, -jnp.inf), density)
+
+
+@compiled
+def _score(law: Gaussian, x: Array) -> Array:
+    deviation = x - law.mean
+    return -deviation / jnp.where((law.variance == 0) & (deviation == 0), 1, law.variance)

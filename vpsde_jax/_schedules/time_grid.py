@@ -1,0 +1,104 @@
+"""Grids of times: the usual spacings, and the checks on a user's own."""
+
+from typing import Any, Literal, get_args
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from .._core.inputs import MAX_STEPS, Numbers, as_count, is_traced
+from .base import OVERSHOOT, Schedule, as_save_times, as_schedule
+from .default_times import usable_end
+
+Spacing = Literal["uniform", "quadratic", "log-snr", "karras"]
+# A number of equal steps, or the times to step to.
+StepsLike = int | Numbers
+
+# From Karras, Aittala, Aila and Laine (2022): σ/α at the last level before the data, and ρ.
+_LEAST_NOISE, _KARRAS_POWER = 0.002, 7
+
+
+def time_grid(
+    schedule: Schedule,
+    steps: int,
+    spacing: Spacing = "uniform",
+    *,
+    t_min: float | None = None,
+    t_max: float | None = None,
+) -> Float[np.ndarray, " steps+1"]:
+    """`steps + 1` rising times from `t_min` to `t_max`, in float64.
+
+    They are evenly spaced in t, in √t, in the log-SNR, or in (σ/α)^(1/7). `t_min` defaults to 0,
+    and `t_max` to the schedule's, or to just short of it if β is infinite there. If σ = 0 at
+    `t_min`, the last two spacings begin after one step, at a table's first entry or σ/α = 0.002.
+    """
+    steps = as_count(steps, "steps", MAX_STEPS)
+    if spacing not in get_args(Spacing):
+        raise ValueError(f"spacing must be one of {', '.join(get_args(Spacing))}, not {spacing!r}.")
+    if is_traced(as_schedule(schedule), t_min, t_max):
+        raise ValueError("time_grid cannot be traced. Make the grid outside, and pass it in.")
+    ends = [t_min or 0.0, usable_end(schedule) if t_max is None else t_max]
+    start, end = np.asarray(schedule.checked_times(ends, "t_min or t_max", np.float64))
+    if not start < end:
+        raise ValueError(f"t_min = {start:g} must be below t_max = {end:g}.")
+    if spacing == "uniform":
+        return np.linspace(start, end, steps + 1)
+    if spacing == "quadratic":
+        return np.concatenate(
+            [[start], np.linspace(start**0.5, end**0.5, steps + 1)[1:-1] ** 2, [end]]
+        )
+    with jax.enable_x64(True):
+        if schedule.sigma(start) > 0:
+            return _by_noise(schedule, start, end, steps, spacing)
+        if steps == 1:
+            return np.array([start, end])
+        first = _first_noisy_time(schedule, start, end)
+        return np.append(start, _by_noise(schedule, first, end, steps - 1, spacing))
+
+
+def as_steps(schedule: Schedule, steps: StepsLike, ts: Float[Any, " n"], dtype: Any) -> Any:
+    """A count, or rising times that reach the last of `ts`."""
+    if not is_grid(steps):
+        return as_count(steps, "steps", MAX_STEPS)
+    times = as_save_times(schedule, steps, dtype, "steps")
+    if len(times) > MAX_STEPS + 1:
+        raise ValueError(f"A grid may have {MAX_STEPS:,} steps, not {len(times) - 1:,}.")
+    if not is_traced(times, ts):
+        last, end = np.asarray(times)[-1], np.asarray(ts)[-1]
+        if last * (1 + OVERSHOOT) < end:
+            raise ValueError(f"The times in steps end at {last:.7g}. Extend them to t = {end:.7g}.")
+    return times
+
+
+def is_grid(steps: Any) -> bool:
+    return isinstance(steps, list | tuple) or getattr(steps, "ndim", 0) > 0
+
+
+def times_up_to(steps: Any, end: float) -> Float[np.ndarray, " nodes"]:
+    """The distinct times from 0 to `end` that checked, concrete `steps` stand for."""
+    if not is_grid(steps):
+        return np.arange(steps + 1) / steps * end
+    times = np.asarray(steps, np.float64)
+    return np.union1d(times[times * (1 + OVERSHOOT) < end], [0, end])
+
+
+def _first_noisy_time(schedule: Schedule, start: float, end: float) -> float:
+    if schedule.entries is not None and start < 1 / schedule.entries < end:
+        return 1 / schedule.entries
+    # A short range may never get as far as the usual level.
+    least = min(_LEAST_NOISE, np.exp(-float(schedule.log_snr(end)) / 2) / 10)
+    return float(schedule.time_at(-2 * np.log(least))) if least else end
+
+
+def _by_noise(schedule: Schedule, start: float, end: float, steps: int, spacing: str) -> np.ndarray:
+    highest, lowest = log_snrs = np.asarray(schedule.log_snr([start, end]))
+    if not np.isfinite(log_snrs).all() or highest == lowest:
+        raise ValueError(
+            f"The log-SNR of {schedule} goes from {highest:g} at t = {start:g} to {lowest:g} at "
+            f"t = {end:g}, so {spacing} times cannot be spaced by it. Choose other ends."
+        )
+    levels = np.linspace(highest, lowest, steps + 1)
+    if spacing == "karras":
+        roots = np.linspace(*np.exp(-log_snrs / (2 * _KARRAS_POWER)), steps + 1)
+        levels = -2 * _KARRAS_POWER * np.log(roots)
+    return np.concatenate([[start], np.asarray(schedule.time_at(levels))[1:-1], [end]])
