@@ -140,7 +140,7 @@ def test_one_copy_is_found_in_a_large_state(shape, rng):
     assert "correlation is -1" in judged(noise, [0.1]).message
 
 
-@pytest.mark.parametrize(("paths", "size"), [(16_384, 2), (100, 1024)])
+@pytest.mark.parametrize(("paths", "size"), [(2000, 64), (100, 1024)])
 def test_noise_shared_at_one_of_many_times_fails(paths, size, rng):
     noise, ts = normal(rng, paths, (size,), times=20), np.arange(1, 21) / 20
     noise[:, 1, -1] = 0.9999 * noise[:, 1, 0] + 0.014 * noise[:, 1, -1]
