@@ -41,7 +41,7 @@ def test_examples_run_and_links_lead_somewhere(page):
     ("line", "expected"),
     [
         ("figures.py . --small", "reverse_time.png"),
-        ("calibration.py 1", "| equivalence | 256 | 3,072 |"),
+        ("calibration.py 1", "| closed form | 100 | 3 × 32 × 32 |"),
         ("benchmark.py schedules --scale 0.001", "| Discrete, 4,000 entries |"),
     ],
 )
