@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._core.compiling import numpy_promotion
 from .._core.inputs import first_index, is_traced
 from .base import USER_SUBCLASS_HOOKS, Schedule, VariancePreserving
 from .from_alpha_sigma import FromAlphaSigma
@@ -127,7 +128,7 @@ def _check(schedule: Any) -> None:
     stand_in.require_sound()
     if "beta" not in schedule._own or is_traced(schedule):
         return
-    with jax.core.eval_context(), jax.enable_x64(True):
+    with jax.core.eval_context(), jax.enable_x64(True), numpy_promotion():
         # Off every round number, at which β might jump.
         times = (np.arange(997) + 0.5**0.5) / 997 * float(schedule.t_max)
         given, due = jax.vmap(_own_function(schedule, "beta"))(times), stand_in.beta(times)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._core.compiling import UserCode, compiled
+from .._core.compiling import UserCode, compiled, numpy_promotion
 from .._core.inputs import as_scalar, float_dtype, is_traced
 from .._core.numerics import nan_unless
 from .._core.snapshot import Snapshot
@@ -75,6 +75,7 @@ class UserSchedule(Schedule, UserCode):
         return list(self.fn) if type(self.fn) is tuple else [self.fn]
 
     def _with_snapshot(self) -> Self:
+        @numpy_promotion()  # It is also called in a precision that its author did not choose.
         def values(t: Array) -> Array:
             results = [jnp.asarray(function(t)) for function in self._functions()]
             if wrong := [result.shape for result in results if result.size != 1]:

@@ -52,7 +52,9 @@ def sampled(
         padding = ((0, 0), (0, len(grids[-1]) - 1 - count))
         approximate, true = (
             unrolled(table, x0)[0]
-            + np.asarray(_final_noise(np.pad(np.vstack(table), padding), np.int32(count), keys, paths))
+            + np.asarray(
+                _final_noise(np.pad(np.vstack(table), padding), np.int32(count), keys, paths)
+            )
             for table in (scheme, truth)
         )
         return _coupled_errors(approximate - true, approximate + true, tail)
