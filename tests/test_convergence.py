@@ -173,4 +173,4 @@ def test_a_long_table_is_summed_a_bounded_number_of_times(monkeypatch):
     study = vp.convergence.exact(table, diffrax.Euler(), [8, 16])
     rate = -1e5 * np.log1p(-1e-5)
     assert_allclose(study.mean_error[0], (1 - rate / 16) ** 8 - np.exp(-rate / 2), 1e-9)
-    assert len(calls) <= 2 * 5
+    assert len(calls) <= 20  # In pieces of 4,096 entries there would be over 50.

@@ -137,17 +137,22 @@ def drawn_rule(numbers, y, f, noise, h):
     )
 
 
-@settings(max_examples=6)
+@jax.jit
+def both_routes(solver):
+    options = {"key": jax.random.key(0), "paths": 2, "steps": 30, "solver": solver}
+    return vp.simulate(LINEAR, X0, TS, **options), one_by_one(X0, TS, **options)
+
+
+@settings(max_examples=50)
 @given(
     st.tuples(st.floats(0, 1), st.floats(0.5, 2), st.floats(-1, 1)),
     st.sampled_from([(np.inf, 0), (np.inf, 0), (3, 0), (1e4, 0), (np.inf, 0.01)]),
 )
 def test_the_routes_agree_or_the_solver_is_refused(affine, bend):
     solver = OneStep(jax.tree_util.Partial(drawn_rule, np.float32([*affine, *bend])))
-    options = {"key": jax.random.key(0), "paths": 2, "steps": 30, "solver": solver}
+    simulated, solved = both_routes(solver)
     if bend == (np.inf, 0):
-        paths = vp.simulate(LINEAR, X0, TS, **options)
-        assert_allclose(paths, one_by_one(X0, TS, **options), atol=2e-5)
+        assert_allclose(simulated, solved, atol=2e-5)
     else:
-        with pytest.raises(ValueError, match="not .* affine"):
-            vp.simulate(LINEAR, X0, TS, **options)
+        assert np.isnan(simulated).all()
+        assert np.isfinite(solved).all()

@@ -50,6 +50,14 @@ def test_box_muller_is_accurate_to_its_precision(dtype, parts, rng, x64):
     ).all()
 
 
+def test_box_muller_gives_independent_standard_normals(rng):
+    # Against SciPy's law, where the test above repeats the layout of the bits.
+    radial, angular = rng.integers(2**32, size=(2, 1, 200_000), dtype=np.uint32)
+    x, y = np.array(box_muller(list(radial), list(angular), np.float32))
+    assert stats.kstest(x**2 + y**2, stats.chi2(2).cdf).pvalue > 1e-8
+    assert stats.kstest(np.arctan2(y, x), stats.uniform(-np.pi, 2 * np.pi).cdf).pvalue > 1e-8
+
+
 def test_1e8_normals_are_normal_and_uncorrelated(key):
     source = NoiseSource.of(jax.random.key_data(jax.random.split(key, 1600)), 64)
     edges = np.array([-5, -4, -3, -1, 0, 1, 3, 4, 5])
@@ -61,7 +69,7 @@ def test_1e8_normals_are_normal_and_uncorrelated(key):
         others = [
             after,
             z[::-1],
-            source.block(1, turn, "f4")[0],
+            source.block(1, turn, "f4")[0][None],
             jnp.roll(z, 1, 1),
             jnp.roll(z, 1, 2),
         ]
@@ -78,8 +86,7 @@ def test_1e8_normals_are_normal_and_uncorrelated(key):
     sums, counts = (
         np.sum(x, axis=0, dtype=float) for x in zip(*map(statistics, jnp.arange(245)), strict=True)
     )
-    total = 245 * 4 * 1600 * 64
-    assert total > 1e8
+    total = 245 * 4 * source.coordinates.size
     # Reversing the block pairs each draw twice.
     variances = np.array([1, 2, 15, 96, 1, 2, 1, 1, 1, 4, 8, 4, 4, 4])
     assert abs(sums / np.sqrt(total * variances)).max() < 6

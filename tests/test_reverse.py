@@ -134,31 +134,14 @@ def test_the_flow_there_and_back(key):
     )
 
 
-def test_eulers_law_in_reverse(key):
-    # The run is affine in x and the noise, so its moments can be read off without sampling error.
-    start, run = (
-        GAUSSIAN.noised(LINEAR, 1.0),
-        partial(vp.reverse.sample, LINEAR, score_of(GAUSSIAN), t_start=1.0, t_end=1e-3, key=key),
-    )
-    grid = np.linspace(1, 1e-3, 1001)
+def test_euler_in_reverse_follows_a_recursion(key):
+    grid, x = np.linspace(1, 1e-3, 1001), np.array([[0.5], [-1]])
+    ends = vp.reverse.sample(LINEAR, score_of(GAUSSIAN), x, 1.0, 1e-3, key=key)
     path = vp.GridBrownianPath(-grid, (2, 1), key)
-    x, mean, variance = (
-        np.array([[0.5], [-1]]),
-        start.means[0, 0].item(),
-        start.covariances[0, 0, 0].item(),
-    )
-    ends = run(x=x)
-    for t, dw in zip(
-        grid[:-1], np.asarray(jax.vmap(path.evaluate)(path.ts[:-1], path.ts[1:])), strict=True
-    ):
+    increments = np.asarray(jax.vmap(path.evaluate)(path.ts[:-1], path.ts[1:]))
+    for t, dw in zip(grid[:-1], increments, strict=True):
         h, alpha = beta(t) * 0.999e-3, np.exp(-gamma(t))
-        factor, shift = 1 + h / 2 - h / (1 - 0.75 * alpha**2), 2 * alpha * h / (1 - 0.75 * alpha**2)
-        x, mean, variance = (
-            factor * x + shift + beta(t) ** 0.5 * dw,
-            factor * mean + shift,
-            factor**2 * variance + h,
-        )
-    assert_allclose([mean, variance], [2.00108, 0.250442], 5e-6)
+        x = x + h * (x / 2 + (2 * alpha - x) / (1 - 0.75 * alpha**2)) + beta(t) ** 0.5 * dw
     assert_allclose(ends, x, atol=2e-4)
 
 

@@ -77,7 +77,7 @@ def test_one_key_gives_one_path_in_both_precisions(key, x64):
     narrow, wide = (
         vp.simulate(LINEAR, kind(1), [1.0], key=key, paths=99) for kind in (np.float32, np.float64)
     )
-    assert 0 < abs(narrow - wide).max() < 2e-4
+    assert 0 < abs(np.subtract(narrow, wide)).max() < 2e-4
 
 
 @pytest.mark.parametrize("width", [1, 32])

@@ -11,6 +11,7 @@ import numpy as np
 
 from .inputs import is_traced
 from .meshes import with_shardings_hidden
+from .workarounds import new_view
 
 Result = TypeVar("Result")
 
@@ -64,10 +65,10 @@ def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., R
         leaves, structure = jax.tree.flatten(args, _is_user_code)
         if has_user_code := any(map(_is_user_code, leaves)):
             current = [leaf.as_of_now() if _is_user_code(leaf) else leaf for leaf in leaves]
-            leaves, structure = jax.tree.flatten(structure.unflatten(current))
+            leaves, structure = jax.tree.flatten(jax.tree.unflatten(structure, current))
         # The type tells 1 from 1.0 and True.
-        static = tuple(None if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
-        arrays = (_new_view(leaf) for leaf in leaves if isinstance(leaf, _ARRAYS))
+        static: Any = tuple(None if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
+        arrays = (new_view(leaf) for leaf in leaves if isinstance(leaf, _ARRAYS))
         cache = theirs if has_user_code else ours
         jitted = cache(structure, static, has_user_code, bool(options) and not is_traced(leaves))
         # A caller who steps through their own code should not wait for ours op by op.
@@ -79,11 +80,3 @@ def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., R
 
 def _is_user_code(node: Any) -> bool:
     return hasattr(type(node), "as_of_now")
-
-
-def _new_view(leaf: Any) -> Any:
-    """JAX 0.10 to 0.12 remember, by its identity, the type to which a NumPy array was converted.
-
-    After a float32 trace has captured one, using it under `enable_x64` crashes. A new view is safe.
-    """
-    return leaf.view() if type(leaf) is np.ndarray else leaf

@@ -37,7 +37,7 @@ class Snapshot(UserCode):
         variables, constants = list(jaxpr.constvars), list(map(_own_copy, traced.consts))
 
         def as_variable(atom: Any) -> Any:
-            if not (isinstance(atom, core.Literal) and atom.aval.dtype.kind == "f"):
+            if not hasattr(atom, "val") or atom.aval.dtype.kind != "f":
                 return atom
             variables.append(core.Var(atom.aval))
             constants.append(np.array(atom.val, atom.aval.dtype))
@@ -51,7 +51,7 @@ class Snapshot(UserCode):
         return cls(_Program(_describe(jaxpr), jaxpr), constants)
 
     def __call__(self, *args: jax.Array) -> jax.Array:
-        jaxpr = self.program.jaxpr
+        jaxpr: Any = self.program.jaxpr
         inputs = [
             jnp.asarray(value, variable.aval.dtype) if eqx.is_inexact_array(value) else value
             for value, variable in zip((*self.constants, *args), jaxpr.invars, strict=True)
@@ -70,6 +70,7 @@ def _trace(function: Callable[..., Any], examples: tuple[Any, ...]) -> core.Clos
 
 
 def _own_copy(constant: Any) -> Any:
+    """The user may change a NumPy array while a computation is still reading it."""
     return constant if isinstance(constant, jax.Array) else np.array(constant)
 
 

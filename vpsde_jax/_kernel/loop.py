@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from .._core.compiling import numpy_promotion
 from .._core.meshes import empty_beside, varying_like
 from .._core.tuning import BLOCK, rows_per_turn, tile_paths
+from .._core.workarounds import drawn_once
 from .._noise.keys import PathKeys
 from .._noise.source import NoiseSource, from_lanes
 from .._stepping.table import StepTable
@@ -73,7 +74,7 @@ def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times
             rows = turn * width + jnp.arange(width, dtype=turn.dtype)
             window = lax.dynamic_slice_in_dim(coefficients, turn * width, width, axis=1)
             growth, *noise = jnp.where((rows >= first) & (rows <= last), window, 0)
-            normals = _drawn_once(
+            normals = drawn_once(
                 [draws(stream, turn) for stream in range(len(noise))], window, turn
             )
             for row in range(width):
@@ -88,23 +89,6 @@ def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times
 
     start = varying_like(jnp.zeros(source.coordinates.shape, dtype), table, source)
     return lax.scan(run_to_save, start, (table.firsts, table.saves))[1]
-
-
-@jax.custom_batching.custom_vmap
-def _drawn_once(normals: Any, coefficients: Array, turn: Array) -> Any:
-    """The normals. Under a vmap over tables alone, XLA would draw them again for each table."""
-    return normals
-
-
-@_drawn_once.def_vmap
-def _share_draws(
-    size: int, mapped: list[Any], normals: Any, _: Array, turn: Array
-) -> tuple[Any, Any]:
-    if size < 2 * BLOCK or any(jax.tree.leaves(mapped[0])):
-        return normals, mapped[0]
-    # JAX 0.10 fuses across an optimization_barrier, but not across a branch that is always taken.
-    zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-    return lax.cond(jnp.all(turn >= 0), lambda same: same, zeros, normals), mapped[0]
 
 
 @functools.partial(run_table.defjvp, symbolic_zeros=True)

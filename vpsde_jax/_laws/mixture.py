@@ -47,7 +47,9 @@ class Mixture(eqx.Module):
         if t.ndim:
             raise ValueError(f"t must be one time, but has shape {t.shape}. Use jax.vmap for many.")
         # Unflattening skips the constructor's checks, which would wait for the device.
-        return jax.tree.structure(self).unflatten(self.components.through(schedule.map_to(t)))
+        return jax.tree.unflatten(
+            jax.tree.structure(self), self.components.through(schedule.map_to(t))
+        )
 
     @property
     def components(self) -> Components:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, UInt32
+
+from .._core.workarounds import high_word
 
 ROUNDS = 7  # The fewest at which its authors found it to pass BigCrush.
 _MULTIPLIERS = (np.uint32(0xD2511F53), np.uint32(0xCD9E8D57))
@@ -23,19 +23,9 @@ def philox(counter: Sequence[Any], key: Sequence[Any]) -> tuple[UInt32[Array, ".
             for word, stride in zip(key, _KEY_STRIDES, strict=True)
         )
         a, b, c, d = (
-            _high_word(_MULTIPLIERS[1], c) ^ b ^ first,
+            high_word(_MULTIPLIERS[1], c) ^ b ^ first,
             _MULTIPLIERS[1] * c,
-            _high_word(_MULTIPLIERS[0], a) ^ d ^ second,
+            high_word(_MULTIPLIERS[0], a) ^ d ^ second,
             _MULTIPLIERS[0] * a,
         )
     return a, b, c, d
-
-
-def _high_word(multiplier: np.uint32, x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
-    """The upper 32 bits of the product."""
-    if jax.__version_info__ >= (0, 12) or jax.device_count() == 1:
-        return lax.mulhi(multiplier, x)
-    # Before JAX 0.12, mulhi fails to compile in a program that is sharded.
-    x_high, x_low, high, low = x >> 16, x & 0xFFFF, multiplier >> 16, multiplier & 0xFFFF
-    middle = x_high * low + (x_low * low >> 16)
-    return x_high * high + (middle >> 16) + (x_low * high + (middle & 0xFFFF) >> 16)

@@ -10,7 +10,7 @@ from .._core.inputs import first_index
 from .._core.numerics import epsilon, nan_unless
 from .from_signal import CHECKED_PANELS, ROUNDING, FromSignal, changes, is_continuous, jumps
 from .quadrature import graded_mesh
-from .user_function import UserFunction
+from .user_function import UserFunction, UserSchedule
 
 # Where σ′ is 0·∞, as for √(1 - α²) while α rounds to 1, it is read at the first of these shares of
 # t_max that gives a number.
@@ -26,7 +26,7 @@ class FromAlphaSigma(FromSignal):
     """
 
     def __init__(self, alpha: UserFunction, sigma: UserFunction, t_max: ArrayLike = 1.0):
-        super().__init__((alpha, sigma), t_max)
+        UserSchedule.__init__(self, (alpha, sigma), t_max)
 
     def _gamma_of(self, values: Array) -> Array:
         return -jnp.log(values[0])

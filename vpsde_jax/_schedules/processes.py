@@ -65,7 +65,7 @@ class EDM(Formula, _Undecayed):
     def __init__(self, sigma_max: ArrayLike = 80.0):
         self.sigma_max = as_scalar(sigma_max, "sigma_max")
 
-    @property
+    @property  # type: ignore[misc]
     def t_max(self) -> Float[Array, ""]:  # type: ignore[override]
         return self.sigma_max
 
@@ -118,7 +118,7 @@ class _Derived(Schedule):
 
     schedule: Schedule
 
-    @property
+    @property  # type: ignore[misc]
     def t_max(self) -> Any:  # type: ignore[override]
         return self.schedule.t_max
 

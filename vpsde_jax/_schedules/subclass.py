@@ -55,7 +55,8 @@ class _StandIn(UserSchedule):
 
 
 class _FromGamma(_StandIn, FromSignal, VariancePreserving):
-    pass
+    def __init__(self, owner: Schedule, gamma: Callable[[Array], Any]):
+        _StandIn.__init__(self, owner, gamma)
 
 
 class _FromGammaAndSigma(_StandIn, FromAlphaSigma):

@@ -99,6 +99,6 @@ def _by_noise(schedule: Schedule, start: float, end: float, steps: int, spacing:
         )
     levels = np.linspace(highest, lowest, steps + 1)
     if spacing == "karras":
-        roots = np.linspace(*np.exp(-log_snrs / (2 * _KARRAS_POWER)), steps + 1)
-        levels = -2 * _KARRAS_POWER * np.log(roots)
+        first, last = np.exp(-log_snrs / (2 * _KARRAS_POWER))
+        levels = -2 * _KARRAS_POWER * np.log(np.linspace(first, last, steps + 1))
     return np.concatenate([[start], np.asarray(schedule.time_at(levels))[1:-1], [end]])

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._core.meshes import with_invariant_inputs
 from .._core.numerics import epsilon
+from .._core.workarounds import with_forward_mode, with_invariant_inputs
 from .._schedules.base import Schedule
 from .solvers import CustomStepper, Stepper
 from .table import Steps
@@ -30,8 +30,8 @@ def is_affine(
     """Take every step from states and noises of many sizes, carrying the solver's own state."""
     if not isinstance(stepper, CustomStepper):
         return jnp.array(True)
-    stepper, process = stepper.with_forward_mode(), Forward(schedule)
-    probes = _probes(stepper.streams, stepper.shape, starts.dtype)  # type: ignore[attr-defined]
+    stepper, process = with_forward_mode(stepper), Forward(schedule)
+    probes = _probes(stepper.streams, stepper.shape, starts.dtype)
 
     def begin(probe: Array) -> Any:
         return stepper.init(process, (starts[0], ends[0]), probe[0], lambda s: probe[1 + s])

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.meshes import with_invariant_inputs
+from .._core.workarounds import step_clock, with_invariant_inputs
 from .brownian import GridBrownianPath
 from .grid import Grid
 from .solvers import Normals, Stepper
@@ -16,11 +16,7 @@ from .terms import Process, Span, make_terms
 
 
 class _OnGrid(diffrax.AbstractItoSolver):
-    """Runs `stepper` over `times`, while diffeqsolve's own clock counts the steps up to 0.
-
-    On real times diffeqsolve would snap those near the end to it, and refuse the empty steps that
-    pad a grid. It snaps nothing to 0.
-    """
+    """Runs `stepper` over `times`, while diffeqsolve runs over `step_clock`."""
 
     stepper: Stepper
     times: Float[Array, " nodes"]
@@ -66,7 +62,7 @@ def integrate_on_grid(
 ) -> Float[Array, "saves *shape"]:
     """The states at the grid's saves. With no `path`, only the drift acts."""
     steps = len(grid.times) - 1
-    clock = jnp.arange(-steps, 1).astype(x.dtype)
+    clock = step_clock(steps, x.dtype)
     with jax.default_matmul_precision("highest"):
         solution = diffrax.diffeqsolve(
             make_terms(None),

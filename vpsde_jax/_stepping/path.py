@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_key, as_state, is_traced
 from .._core.memory import require_memory
-from .._core.meshes import with_invariant_inputs
 from .._core.numerics import nan_unless
+from .._core.workarounds import with_invariant_inputs
 from .._noise.source import Stream
 from .._schedules.base import Schedule, as_save_times
 from .._schedules.time_grid import StepsLike, as_steps

@@ -127,7 +127,7 @@ def _with_empty_steps(schedule: Schedule, ts: Array, grid: Grid, laws: AffineMap
     return jax.tree.map(differentiated_as, laws.then(instant), laws)
 
 
-def can_step(schedule: Schedule, ts: Float[Array, " times"], stepper: Stepper) -> Bool[Array, ""]:
+def can_step(schedule: Schedule, ts: Float[Any, " times"], stepper: Stepper) -> Bool[Array, ""]:
     """Whether the times are in order and in range, and end where the solver can go."""
     # Euler never reads the rates at the last time, so nothing else shows that they are infinite.
     reachable = stepper.is_exact | jnp.isfinite(jnp.stack(schedule.rates(ts[-1]))).all()

@@ -1,6 +1,5 @@
 """Which diffrax solvers can do what, and how to take one step with any of them."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -11,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._core.compiling import UserCode
+from .._core.compiling import UserCode, numpy_promotion
 from .._core.inputs import float_dtype
 from .._core.numerics import epsilon, nan_unless
 from .._core.snapshot import fingerprint
+from .._core.workarounds import with_forward_mode
 from .._schedules.formulas import Linear
 from .brownian import scaled_increment
 from .exact import Exact
@@ -86,10 +86,6 @@ class Stepper(eqx.Module):
 
         return make_terms(control)
 
-    def with_forward_mode(self) -> "Stepper":
-        """diffrax's default loop over Runge-Kutta stages has reverse mode only."""
-        return dataclasses.replace(self, solver=_with_forward_mode(self.solver))
-
 
 class CustomStepper(Stepper, UserCode):
     """A solver with a step of its own, of which nothing is assumed."""
@@ -110,15 +106,19 @@ def as_stepper(solver: Any, shape: tuple[int, ...], noisy: bool = True) -> Stepp
     if not _has_custom_code(solver):
         return Stepper(solver)
 
-    def step(span: Span, x: Array) -> Array:
-        stepper, normals = Stepper(solver).with_forward_mode(), (lambda _: x) if noisy else None
+    arrays, rest = eqx.partition(solver, eqx.is_array)
+
+    @numpy_promotion()
+    def step(arrays: Any, span: Span, x: Array) -> Array:
+        stepper = with_forward_mode(Stepper(eqx.combine(arrays, rest)))
+        normals = (lambda _: x) if noisy else None
         state = stepper.init(Forward(Linear()), span, x, normals)
         return stepper.step(Forward(Linear()), span, x, normals, state)[0]
 
     if _needs_controller(solver):
         return CustomStepper(solver, shape, object())
     time, state = (jax.ShapeDtypeStruct(s, float_dtype()) for s in ((), shape))
-    return CustomStepper(solver, shape, fingerprint(step, (time, time), state))
+    return CustomStepper(solver, shape, fingerprint(step, arrays, (time, time), state))
 
 
 def as_fixed_stepper(solver: Any, shape: tuple[int, ...], noisy: bool = True) -> Stepper:
@@ -184,17 +184,3 @@ def _needs_controller(solver: Any) -> bool:
         return False
     tolerances = (solver.root_finder.rtol, solver.root_finder.atol)
     return not all(isinstance(tolerance, int | float) for tolerance in tolerances)
-
-
-def _with_forward_mode(solver: Solver) -> Solver:
-    if isinstance(solver, diffrax.AbstractRungeKutta | diffrax.AbstractSRK):
-        kind = "lax" if isinstance(solver, diffrax.AbstractSRK) else "bounded"
-        changed = jax.tree.map(lambda leaf: leaf, solver)
-        # A subclass may have any constructor, so this changes a copy.
-        object.__setattr__(changed, "scan_kind", kind)
-        return changed
-    return jax.tree.map(
-        lambda node: _with_forward_mode(node) if _is_solver(node) else node,
-        solver,
-        is_leaf=lambda node: node is not solver and _is_solver(node),
-    )

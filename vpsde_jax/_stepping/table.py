@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._core.affine import AffineMap
-from .._core.meshes import with_invariant_inputs
 from .._core.numerics import epsilon, nan_unless
+from .._core.workarounds import with_forward_mode, with_invariant_inputs
 from .._schedules.base import Schedule
 from .solvers import CustomStepper, Stepper
 from .terms import Forward
@@ -24,9 +24,9 @@ _NEARLY_ZERO = 2.0**-60  # An affine step may still divide by the state.
 class Steps(NamedTuple):
     """Step k maps x to x + growth[k]·x + offset[k] + Σₛ noise[s, k]·(draw k of stream s)."""
 
-    growth: Float[Array, " n"]  # Not 1 + growth, which would round it away in float32.
-    offset: Float[Array, " n"]
-    noise: Float[Array, "streams n"]
+    growth: Float[Any, " n"]  # Not 1 + growth, which would round it away in float32.
+    offset: Float[Any, " n"]
+    noise: Float[Any, "streams n"]
 
     @property
     def maps(self) -> AffineMap:
@@ -61,10 +61,10 @@ def with_start(schedule: Schedule, steps: Steps) -> Steps:
 
 @with_invariant_inputs
 def read_steps(
-    schedule: Schedule, stepper: Stepper, starts: Float[Array, " n"], ends: Float[Array, " n"]
+    schedule: Schedule, stepper: Stepper, starts: Float[Array, " n"], ends: Float[Any, " n"]
 ) -> Steps:
     """The solver's steps, if they are affine."""
-    stepper, streams = stepper.with_forward_mode(), stepper.streams
+    stepper, streams = with_forward_mode(stepper), stepper.streams
     custom = isinstance(stepper, CustomStepper)
     shape = (1,) if isinstance(stepper, CustomStepper) and stepper.shape else ()
 

@@ -95,7 +95,7 @@ def run_study(
 
 def as_grids(schedule: Schedule, steps: Sequence[StepsLike], t: float | None) -> list[np.ndarray]:
     """The times of each run, coarsest first. They end at `t`, or else where the given times do."""
-    runs = list(steps) if np.iterable(steps) else [steps]
+    runs: list[Any] = list(steps) if np.iterable(steps) else [steps]
     if len(runs) < 2:
         raise ValueError(f"An order needs at least two step counts, such as [64, 128], not {runs}.")
     runs = [as_steps(as_schedule(schedule), run, np.array([t or 0]), np.float64) for run in runs]

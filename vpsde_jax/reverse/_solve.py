@@ -13,6 +13,7 @@ from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_key, as_state, is_traced
 from .._core.numerics import differentiated_as, nan_unless
 from .._core.snapshot import Snapshot
+from .._core.workarounds import clock_direction
 from .._schedules.base import OVERSHOOT, Schedule, as_schedule
 from .._schedules.default_times import infinite_rate_error
 from .._schedules.time_grid import StepsLike, as_steps, is_grid
@@ -29,8 +30,7 @@ Score = Callable[[Float[Array, "*shape"], Float[Array, ""]], Float[Array, "*shap
 class _Guided(Process):
     """dx = (f - share·g²·score) dt + g dw, from the forward f and g, on the clock direction·t.
 
-    That clock always runs forwards, because diffrax 0.7.2 gets ShARK, SEA and SRA1 wrong backwards.
-    It is T - t less a constant that would round small times away.
+    That is T - t, less a constant that would round small times away.
     """
 
     forward: Forward
@@ -171,10 +171,10 @@ def _solve(
     x: Array,
     ends: Float[Array, "2"],
     key: PRNGKeyArray | None,
-    steps: StepsLike,
+    steps: Any,
     stepper: Stepper,
 ) -> Array:
-    direction = jnp.where(ends[1] > ends[0], 1, -1).astype(x.dtype)
+    direction = clock_direction(ends[0], ends[1])
     valid = jnp.all(jnp.isfinite(jnp.stack(schedule.rates(ends))))
     if is_grid(steps):
         # Times beyond the ends become empty steps.

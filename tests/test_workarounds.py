@@ -1,0 +1,106 @@
+"""Each test fails once its workaround, in vpsde_jax/_core/workarounds.py, can be deleted."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from vpsde_jax._core import workarounds
+
+DECAY = diffrax.ODETerm(lambda t, y, args: -y)
+
+
+def on_two_devices(script):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    setup = "import jax, jax.numpy as jnp\nmesh, rows = jax.make_mesh((2,), 'a'), jax.P('a')\n"
+    command = [sys.executable, "-c", setup + script]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_new_view_is_needed():
+    array = np.ones(3)
+    capturing = jax.jit(lambda: jnp.sin(array))
+    capturing()
+    with jax.enable_x64(True):
+        assert jax.jit(lambda x: 2 * x)(workarounds.new_view(array)).dtype == np.float64
+        with pytest.raises(jax.errors.JaxRuntimeError):
+            jax.jit(lambda x: 3 * x)(array).block_until_ready()
+
+
+def test_high_word_is_needed(rng, monkeypatch):
+    assert "jax>=0.10.2" in importlib.metadata.requires("vpsde-jax"), "From 0.12 on, use mulhi."
+    result = on_two_devices(
+        "high = lambda x: jax.lax.mulhi(x, x)\n"
+        "each = jax.shard_map(high, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())\n"
+        "jax.jit(each)(jnp.ones(2, 'uint32'))"
+    )
+    assert (result.returncode == 0) == (jax.__version_info__ >= (0, 12)), result.stderr
+
+    monkeypatch.setattr(jax, "__version_info__", (0, 10))
+    monkeypatch.setattr(jax, "device_count", lambda: 2)
+    words = rng.integers(2**32, size=99, dtype=np.uint32)
+    expected = [0xD2511F53 * int(word) >> 32 for word in words]
+    assert_array_equal(workarounds.high_word(np.uint32(0xD2511F53), jnp.asarray(words)), expected)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It reads XLA:CPU's fusions.")
+def test_drawn_once_is_needed():
+    def shares_the_sine(mark):
+        def run(x, scale):
+            return scale * mark(jnp.sin(x), scale, jnp.int32(1) + (x[0] > 0).astype("i4"))
+
+        mapped = jax.jit(jax.vmap(run, (None, 0))).lower(jnp.ones(64), jnp.ones(16))
+        computations = mapped.compile().as_text().split("\n\n")
+        return not any(" sine(" in text and " multiply(" in text for text in computations)
+
+    assert shares_the_sine(workarounds.drawn_once)
+    if jax.__version_info__ < (0, 11):
+        assert not shares_the_sine(lambda x, *_: jax.lax.optimization_barrier(x))
+
+
+def test_with_invariant_inputs_is_needed():
+    result = on_two_devices(
+        "import diffrax as d\n"
+        "term, saves = d.ODETerm(lambda t, y, _: -y), d.SaveAt(ts=[0.5, 1.0])\n"
+        "solve = lambda x: d.diffeqsolve(term, d.Heun(), 0, 1, 0.5, x, saveat=saves).ys[-1]\n"
+        "with jax.set_mesh(mesh):\n"
+        "    x = jax.device_put(jnp.ones(2), rows)\n"
+        "    jax.jit(jax.shard_map(solve, in_specs=rows, out_specs=rows))(x)"
+    )
+    assert "diffrax/_integrate.py" in result.stderr
+
+
+def test_with_forward_mode_is_needed():
+    def slope(solver):
+        def step(y):
+            state = solver.init(DECAY, 0.0, 0.1, y, None)
+            return solver.step(DECAY, 0.0, 0.1, y, None, state, True)[0]
+
+        return jax.jit(jax.jacfwd(step))(1.0)
+
+    assert_allclose(slope(workarounds.with_forward_mode(diffrax.Heun())), 0.905, 1e-6)
+    with pytest.raises(TypeError, match="forward-mode"):
+        slope(diffrax.Heun())
+
+
+def test_step_clock_is_needed():
+    with pytest.raises(Exception, match="strictly increasing"):
+        controller = diffrax.StepTo(jnp.array([0, 1.0, 1.0]))
+        diffrax.diffeqsolve(DECAY, diffrax.Euler(), 0, 1, None, 1.0, stepsize_controller=controller)
+
+
+def test_clock_direction_is_needed(key):
+    # With no noise and a drift of t, any solver of order 2 goes from 0 at t = 1 to -½ at t = 0.
+    path = diffrax.VirtualBrownianTree(0, 1, 0.1, (), key, diffrax.SpaceTimeLevyArea)
+    terms = diffrax.MultiTerm(
+        diffrax.ODETerm(lambda t, y, _: t), diffrax.ControlTerm(lambda t, y, _: 0.0, path)
+    )
+    end = diffrax.diffeqsolve(terms, diffrax.ShARK(), 1.0, 0.0, -0.25, 0.0).ys[0]
+    assert abs(end + 0.5) > 0.01
