@@ -4,7 +4,7 @@ The SDE is linear with additive noise, so one step of an affine solver is x + cÂ
 Calling the solver's own `step` on unit inputs reads off c, a, b and d. No scheme is written here.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
