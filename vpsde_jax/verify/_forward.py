@@ -24,6 +24,7 @@ from .._kernel.moments import Progress, stream_moments
 from .._kernel.simulate import prepare, run_plan
 from .._schedules.base import Schedule, as_save_times
 from .._schedules.default_times import default_times
+from .._schedules.time_grid import StepsLike, is_grid, times_up_to
 from .._stepping.resolution import require_resolved, unresolved
 from .._stepping.solvers import Solver, name_of
 from ..convergence._bias import steps_needed
@@ -44,7 +45,7 @@ def moments(
     *,
     key: PRNGKeyArray,
     paths: int = 65_536,
-    steps: int = 1000,
+    steps: StepsLike = 1000,
     solver: Solver = diffrax.Euler(),
     tolerance: float = 0.05,
     false_alarm: float = 1e-6,
@@ -54,10 +55,10 @@ def moments(
 
     Is the scheme's exact law within `tolerance` of the closed form? That is bias, and needs no
     sampling. Do the paths follow the scheme's law? That fails by chance at most `false_alarm` of
-    the time.
+    the time. `steps` is a number of equal steps, or the times to step to.
     """
-    _require_concrete(schedule, x0, ts, key)
-    x0, ts = from_torch(x0), from_torch(ts)
+    _require_concrete(schedule, x0, ts, steps, key)
+    x0, ts, steps = map(from_torch, (x0, ts, steps))
     key, paths = as_key(key), as_count(paths, "paths", MAX_PATHS)
     standard = Standard(
         float(tolerance),
@@ -110,7 +111,7 @@ def samples(
     *,
     trajectories: bool = False,
     solver: Solver | None = None,
-    steps: int | None = None,
+    steps: StepsLike | None = None,
     tolerance: float = 0.05,
     false_alarm: float = 1e-6,
     progress: Progress | None = None,
@@ -120,10 +121,10 @@ def samples(
     They must be within `tolerance` of the closed form or, given `steps` and `solver` (by default
     Euler), follow that scheme's law exactly. With `trajectories`, each row must be one path.
     """
-    _require_concrete(samples, schedule, x0, ts)
-    samples, x0, ts = from_torch(samples), from_torch(x0), from_torch(ts)
+    _require_concrete(samples, schedule, x0, ts, steps)
+    samples, x0, ts, steps = map(from_torch, (samples, x0, ts, steps))
     if solver is not None and steps is None:
-        raise ValueError("A scheme's law depends on its number of steps. Pass steps with solver.")
+        raise ValueError("A scheme's law depends on its steps. Pass steps with solver.")
     standard = Standard(
         float(tolerance),
         float(false_alarm),
@@ -211,16 +212,17 @@ def _failed_on_bias(
     times: np.ndarray,
     tolerance: float,
 ) -> Report:
-    needed = None
+    steps, needed = sampled.settings["steps"], None
+    if is_grid(steps):
+        taken, kind = f"on the given grid of {len(times_up_to(steps, times[-1])) - 1:,}", " equal"
+    else:
+        taken, kind = f"with {steps:,}", ""
     try:
         needed = steps_needed(schedule, solver, times, tolerance=tolerance, x0=x0)
-        remedy = f"It needs {needed:,} steps to be within {tolerance:g}σ."
+        remedy = f"It needs {needed:,}{kind} steps to be within {tolerance:g}σ."
     except ValueError as unreachable:
         remedy = str(unreachable)
-    message = (
-        f"The scheme has too much bias. For {name_of(solver)} with {sampled.settings['steps']:,} "
-        f"steps, {bias}. {remedy}"
-    )
+    message = f"The scheme has too much bias. For {name_of(solver)} {taken} steps, {bias}. {remedy}"
     return Report(
         "fail",
         message,
@@ -240,6 +242,8 @@ def _times(schedule: Schedule, ts: Numbers) -> Float[np.ndarray, " times"]:
 def _settings(
     schedule: Schedule, x0: Any, times: np.ndarray, standard: Standard, **run: Any
 ) -> dict[str, Any]:
+    if is_grid(run["steps"]):
+        run["steps"] = np.asarray(run["steps"], np.float64)
     return run_settings(
         schedule=repr(schedule),
         x0=np.asarray(x0),

@@ -167,6 +167,3 @@ def hashed_columns(size: int) -> Int[np.ndarray, " n"]:
 def evenly_spaced(length: int, most: int) -> Int[np.ndarray, " n"]:
     """Up to `most` evenly spaced indices below `length`."""
     return np.linspace(0, length - 1, min(length, most)).round().astype(int)
-
-
-spread = evenly_spaced  # The name that probe.py imports.

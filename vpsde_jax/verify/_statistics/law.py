@@ -31,6 +31,11 @@ class Law:
         gain, std = np.asarray(unit.mean), np.sqrt(np.asarray(unit.variance))
         if np.isnan(gain + std).any():
             raise ValueError(f"{schedule} gives NaN at these times. Check its parameters.")
+        if np.isinf(std).any():
+            raise ValueError(
+                f"{schedule}'s σ is infinite at t = {times[np.isinf(std)][0]:g}, so no sample can "
+                "follow it. Use earlier times."
+            )
         return cls(times, x0.shape, np.outer(gain, np.asarray(x0, np.float64)), std, gain)
 
     @classmethod
