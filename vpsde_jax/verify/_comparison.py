@@ -25,14 +25,26 @@ class Comparison(NamedTuple):
 
 
 def compare(samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers) -> Comparison:
-    """Compare samples of shape `(paths, len(ts), *x0.shape)` with the marginals."""
+    """Compare samples of shape `(paths, len(ts), *x0.shape)` with the marginals.
+
+    If `x0` has one row for each path, the means are over all paths, and the variances are of each
+    path about its own mean.
+    """
     dtype = float_dtype(samples)
     samples, x0 = as_real(samples, "samples", dtype), as_state(x0, dtype=dtype)
     ts = as_save_times(schedule, ts, dtype)
-    require_sample_shape(samples.shape, len(ts), x0.shape)
+    own_starts = has_own_starts(samples.shape, len(ts), x0.shape)
     if len(samples) < 2:
         raise ValueError("A variance needs at least two paths.")
-    return _compare(samples, marginals(schedule, x0, ts))
+    return _compare(samples, marginals(schedule, x0 if own_starts else x0[None], ts))
+
+
+def has_own_starts(shape: tuple[int, ...], times: int, state: tuple[int, ...]) -> bool:
+    """Whether an x0 of shape `state` has a row for each path. If it fits neither way, say why."""
+    if state and shape == (state[0], times, *state[1:]):
+        return True
+    require_sample_shape(shape, times, state)
+    return False
 
 
 def require_sample_shape(shape: tuple[int, ...], times: int, state: tuple[int, ...]) -> None:
@@ -40,11 +52,16 @@ def require_sample_shape(shape: tuple[int, ...], times: int, state: tuple[int, .
     if shape[1:] == (times, *state) and shape[0]:
         return
     hint = "There must be at least one path, and x0 must have the shape of one state."
+    if len(shape) == 1 + len(state) > 1 and shape[2:] == state[1:]:
+        hint = (
+            f"If x0 has a row for each path, it needs {shape[0]:,} rows, and has {state[0]:,}; ts "
+            f"needs {shape[1]} times, and has {times}."
+        )
     if len(shape) == 2 + len(state) and shape[2:] == state and shape[1] != times:
         hint = f"They hold {shape[1]} times, and ts has {times}."
     if len(shape) == 2 + len(state) and shape[1] != times and times in shape:
         hint = f"If the axes are swapped, use np.moveaxis(samples, {shape.index(times)}, 1)."
-    if shape[1:] == state and shape and times == 1:
+    if state in (shape, shape[1:]) and shape and times == 1:
         hint = "Add the time axis with samples[:, None]."
     expected = ", ".join(map(str, ("paths", times, *state)))
     raise ValueError(
@@ -54,16 +71,16 @@ def require_sample_shape(shape: tuple[int, ...], times: int, state: tuple[int, .
 
 @compiled
 def _compare(samples: Float[Array, "paths *cells"], exact: Gaussian) -> Comparison:
-    paths = len(samples)
+    """`exact` has axes of times and then starts: one for all paths, or one for each."""
+    paths, means = len(samples), jnp.moveaxis(exact.mean, 1, 0)
+    exact = Gaussian(means.mean(axis=0), exact.variance[:, 0])
     # Centring first keeps a large x₀ from swamping the sums.
-    deviations = samples - exact.mean
+    deviations = samples - means
     shift, variance = deviations.mean(axis=0), deviations.var(axis=0, ddof=1)
     noisy = exact.variance > 0
     scale = jnp.where(noisy, exact.variance, 1)
     mean_z = shift * jnp.sqrt(paths / scale)
     variance_z = wilson_hilferty(jnp.where(noisy, variance / scale, 1), paths - 1)
-    still = jnp.abs(deviations).max(axis=0) <= 4 * jnp.finfo(samples.dtype).eps * jnp.abs(
-        exact.mean
-    )
+    still = (jnp.abs(deviations) <= 4 * jnp.finfo(samples.dtype).eps * jnp.abs(means)).all(axis=0)
     zs = (jnp.where(noisy, z, jnp.where(still, 0, jnp.inf)) for z in (mean_z, variance_z))
     return Comparison(exact.mean + shift, variance, exact.mean, exact.variance, *zs)

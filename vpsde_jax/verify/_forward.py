@@ -1,5 +1,6 @@
 """Verdicts on the forward process: this package's simulation, or anyone's samples."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,10 +29,11 @@ from .._schedules.time_grid import StepsLike, is_grid, times_up_to
 from .._stepping.resolution import require_resolved, unresolved
 from .._stepping.solvers import Solver, name_of
 from ..convergence._bias import steps_needed
-from ._comparison import require_sample_shape
+from ._comparison import has_own_starts
 from ._report import Report, run_settings
-from ._statistics.evidence import CHUNK_NUMBERS, gather_evidence, head_paths
+from ._statistics.evidence import CHUNK_NUMBERS, Evidence, NonFinite, gather_evidence, head_paths
 from ._statistics.law import Law, spacing_of
+from ._statistics.starts import Starts
 from ._statistics.verdict import Standard, judge
 
 # Not zero, which would hide a wrong mean, and two coordinates, which could share noise.
@@ -120,6 +122,8 @@ def samples(
 
     They must be within `tolerance` of the closed form or, given `steps` and `solver` (by default
     Euler), follow that scheme's law exactly. With `trajectories`, each row must be one path.
+
+    `x0` may instead have one row for each path. Each path is then judged against its own start.
     """
     _require_concrete(samples, schedule, x0, ts, steps)
     samples, x0, ts, steps = map(from_torch, (samples, x0, ts, steps))
@@ -135,18 +139,23 @@ def samples(
     if not isinstance(samples, SampleFile):
         samples = np.asarray(samples)
         require_real(samples.dtype, "samples")
-    require_sample_shape(samples.shape, len(times), x0.shape)
-    law = exact = Law.exact(schedule, x0, times)
+    starts = (
+        Starts.of(np.asarray(x0)) if has_own_starts(samples.shape, len(times), x0.shape) else None
+    )
+    centre = x0 if starts is None else starts.centre
+    law = exact = Law.exact(schedule, centre, times)
     if steps is not None:
         solver = diffrax.Euler() if solver is None else solver
         with jax.enable_x64(True):
-            plan = prepare(schedule, x0, times, steps, solver, stable_only=False)
+            plan = prepare(schedule, centre, times, steps, solver, stable_only=False)
             law = Law.of_scheme(plan, times)
+    if starts is not None:
+        law = dataclasses.replace(law, reach=np.abs(starts.offsets).max(axis=0))
     if not np.issubdtype(samples.dtype, np.integer) and not _can_judge(law, samples.dtype):
-        require_resolved(np.abs(law.mean).max(axis=1), law.std, samples.dtype, law.times)
+        require_resolved(law.magnitude.max(axis=1), law.std, samples.dtype, law.times)
     settings = _settings(
         schedule,
-        x0,
+        x0 if starts is None else f"(one row for each path, of shape {centre.shape})",
         times,
         standard,
         paths=samples.shape[0],
@@ -156,13 +165,33 @@ def samples(
         dtype=samples.dtype.name,
     )
     with np.errstate(all="ignore"):
-        evidence = gather_evidence(
-            law, samples.shape[0], _spacing_in(samples, law), _chunks(samples, law, progress)
-        )
-        if law is exact:
-            return judge(evidence, exact, standard, settings)
-        note = f"Not judged, the scheme's own bias: {_describe_bias(law.bias(exact), law)}."
-        return judge(evidence, exact, standard, settings, notes=(note,))
+        evidence = _read(samples, law, starts, standard, progress)
+        if steps is None:
+            return judge(evidence, law, standard, settings)
+        return judge(evidence, exact, standard, settings, notes=(_bias_note(law, exact, starts),))
+
+
+def _read(
+    samples: np.ndarray | SampleFile,
+    law: Law,
+    starts: Starts | None,
+    standard: Standard,
+    progress: Progress | None,
+) -> Evidence | NonFinite:
+    chunks, slopes = _chunks(samples, law, progress), None
+    if starts is not None:
+        slopes = starts.slopes(_chunks(samples, law, None), law)
+        tolerated = 0 if standard.against_scheme else standard.tolerance
+        chunks = starts.moved_to_centre(chunks, slopes.tolerated_gain(law, tolerated))
+    return gather_evidence(law, samples.shape[0], _spacing_in(samples, law), chunks, slopes=slopes)
+
+
+def _bias_note(law: Law, exact: Law, starts: Starts | None) -> str:
+    if starts is not None:
+        # Centred data would hide the bias in the mean, so go one std further out.
+        offset = np.copysign(starts.std, starts.centre.ravel())
+        law, exact = law.started_further(offset), exact.started_further(offset)
+    return f"Not judged, the scheme's own bias: {_describe_bias(law.bias(exact), law)}."
 
 
 def _chunks(
@@ -185,7 +214,7 @@ def _can_judge(law: Law, dtype: Any) -> bool:
     # bfloat16 rounds by σ/6 at the usual first time. The tests allow for that, and rounding by
     # σ/2 still adds only 1% to the std.
     leeway = 4 if np.dtype(dtype).itemsize == 2 else 1
-    return not unresolved(np.abs(law.mean).max(axis=1), leeway * law.std, dtype).any()
+    return not unresolved(law.magnitude.max(axis=1), leeway * law.std, dtype).any()
 
 
 def _spacing_in(samples: np.ndarray | SampleFile, law: Law) -> float:
@@ -246,7 +275,7 @@ def _settings(
         run["steps"] = np.asarray(run["steps"], np.float64)
     return run_settings(
         schedule=repr(schedule),
-        x0=np.asarray(x0),
+        x0=x0 if isinstance(x0, str) else np.asarray(x0),
         ts=times,
         **run,
         tolerance=standard.tolerance,

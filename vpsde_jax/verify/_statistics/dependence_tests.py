@@ -47,7 +47,7 @@ def _repeats(evidence: Evidence, times: np.ndarray) -> Finding:
     # time's worth of randomness counts, because all times may share one ε.
     grain = 4 * evidence.coarse_spacing
     per_value = np.minimum(
-        grain * (1 + np.abs(law.mean / law.scale)[:, hashed_columns(law.mean.shape[1])]), 1
+        grain * (1 + (law.magnitude / law.scale)[:, hashed_columns(law.mean.shape[1])]), 1
     )
     chance = per_value[times].prod(axis=1).min() + 2.0**-32
     repeats = np.count_nonzero(np.diff(np.sort(evidence.hashes)) == 0)

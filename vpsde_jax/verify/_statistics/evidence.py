@@ -12,6 +12,7 @@ from ..._kernel.moments import Moments
 from .histograms import COARSE_EDGES, EDGES, add_to_histograms
 from .law import Law
 from .power import MOST_UNPOOLED
+from .starts import Slopes
 
 CHUNK_NUMBERS = 2**20
 HEAD_NUMBERS = 2**22
@@ -69,6 +70,7 @@ class Evidence:
     first_paths: Float[np.ndarray, "paths times size"]
     path_series: Float[np.ndarray, "paths times groups"]
     hashes: UInt64[np.ndarray, " paths"]
+    slopes: Slopes | None  # If each path has its own start.
 
     @property
     def coarse_spacing(self) -> float:
@@ -78,7 +80,7 @@ class Evidence:
     @property
     def rounding(self) -> Float[np.ndarray, " times"]:
         """At each time, the spacing near the mean, in stds."""
-        return self.spacing * np.abs(self.law.mean / self.law.scale).max(axis=1)
+        return self.spacing * (self.law.magnitude / self.law.scale).max(axis=1)
 
     @property
     def blur(self) -> Float[np.ndarray, "times 1"]:
@@ -92,6 +94,7 @@ def gather_evidence(
     spacing: float,
     chunks: Iterable[np.ndarray],
     longer_run: Moments | None = None,
+    slopes: Slopes | None = None,
 ) -> Evidence | NonFinite:
     """Read `paths` paths. If they begin a `longer_run`, its moments are the better evidence."""
     times, size = law.mean.shape
@@ -132,6 +135,7 @@ def gather_evidence(
         np.concatenate(first_paths),
         np.concatenate(path_series),
         np.concatenate(hashes),
+        slopes,
     )
 
 

@@ -23,6 +23,8 @@ class Law:
     mean: Float[np.ndarray, "times size"]
     std: Float[np.ndarray, " times"]
     gain: Float[np.ndarray, " times"]
+    # If each path has its own start, x₀ is their centre, and none is further from it than this.
+    reach: Float[np.ndarray, " size"] | float = 0.0
 
     @classmethod
     def exact(cls, schedule: Schedule, x0: Any, times: Float[np.ndarray, " times"]) -> "Law":
@@ -48,6 +50,15 @@ class Law:
     def scale(self) -> Float[np.ndarray, "times 1"]:
         """What deviations are divided by: the std, or 1 where there is no noise."""
         return np.where(self.std > 0, self.std, 1)[:, None]
+
+    @property
+    def magnitude(self) -> Float[np.ndarray, "times size"]:
+        """The largest mean of any path, which sets how coarsely the samples are rounded."""
+        return np.abs(self.mean) + np.abs(self.gain)[:, None] * self.reach
+
+    def started_further(self, offset: Float[np.ndarray, " size"]) -> "Law":
+        """The law from x₀ + `offset`."""
+        return dataclasses.replace(self, mean=self.mean + np.outer(self.gain, offset))
 
     def bias(self, exact: "Law") -> Float[np.ndarray, "2 times size"]:
         """The errors of this law's mean and std, in the exact σ."""

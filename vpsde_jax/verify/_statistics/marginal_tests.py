@@ -45,14 +45,15 @@ def noiseless_failure(evidence: Evidence) -> str | None:
     """Where σ = 0 the samples must equal the mean, to rounding."""
     law, moments = evidence.law, evidence.moments
     distance = np.sqrt(moments.mean**2 + moments.squares / moments.count)
-    rounding = 4 * evidence.coarse_spacing * np.abs(law.mean)
+    rounding = 4 * evidence.coarse_spacing * law.magnitude
     excess = np.where(law.std[:, None] == 0, distance - rounding, 0)
     time, flat = map(int, np.unravel_index(excess.argmax(), excess.shape))
     if excess[time, flat] <= 0:
         return None
+    due = f"{law.mean[time, flat]:g}" if evidence.slopes is None else "α times its own x0"
     return (
-        f"σ = 0 {law.place(time, flat)}, so every sample should be {law.mean[time, flat]:g}, but "
-        f"they are off by {distance[time, flat]:.3g}"
+        f"σ = 0 {law.place(time, flat)}, so every sample should be {due}, but they are off by "
+        f"{distance[time, flat]:.3g}"
     )
 
 

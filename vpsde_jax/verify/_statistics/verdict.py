@@ -19,8 +19,9 @@ from .moment_table import moment_rows
 from .part_tests import part_findings
 from .regions import box_count, tilings
 from .scores import critical_score
+from .start_tests import noise_findings, pooled_slope_findings, slope_finding
 
-_MOMENT_SHARE = 0.25  # Of the false alarms, for each coordinate's mean and again for its std.
+_MOMENT_SHARE = 0.25  # Of the false alarms, for each of the coordinates' means, stds and slopes.
 _LAW_ROUNDING = 1e-6  # A float32 step table gives its law to about this.
 
 
@@ -94,6 +95,13 @@ def _decide(evidence: Evidence, standard: Standard) -> _Outcome:
         *dependence_findings(evidence, allowed, standard.trajectories),
         *parts,
     ]
+    on_factor = []
+    if (slopes := evidence.slopes) is not None:
+        own_slope = slope_finding(evidence, slopes, allowed)
+        pooled_slopes = list(pooled_slope_findings(evidence, slopes, allowed))
+        single.append(own_slope)
+        rest += [*pooled_slopes, *noise_findings(evidence, slopes.starts, allowed)]
+        on_factor = [own_slope, *pooled_slopes]
     single_alarm = standard.false_alarm * _MOMENT_SHARE
     rest_alarm = (standard.false_alarm - single_alarm * len(single)) / len(rest)
 
@@ -108,7 +116,9 @@ def _decide(evidence: Evidence, standard: Standard) -> _Outcome:
     failures = sorted((f for f in single if f.fails(single_alarm)), key=lambda f: -f.score)
     failures += [f for f in rest if f.fails(rest_alarm)]
     if failures:
-        failure = _best_located(failures, parts)
+        # A wrong factor on x₀ in turn explains a wrong std.
+        wrong_factor = [f for f in failures if f in on_factor]
+        failure = _best_located(wrong_factor or failures, parts)
         against = " with the scheme's law" if standard.against_scheme else ""
         message = f"Mismatch{against}: {failure.message}."
         return _Outcome("fail", message, failure.cause, detectable, notes=notes)
@@ -156,8 +166,14 @@ def _too_few(evidence: Evidence, standard: Standard) -> tuple[str, int]:
 
 
 def _noisy_moments(evidence: Evidence) -> Moments:
-    moments, noisy = evidence.moments, evidence.law.std > 0
-    return Moments(moments.count, moments.mean[noisy], moments.squares[noisy])
+    """What a pass must bound. A slope on x₀ is as noisy as a mean, so it counts as another."""
+    moments, noisy, slopes = evidence.moments, evidence.law.std > 0, evidence.slopes
+    means, squares = moments.mean[noisy], moments.squares[noisy]
+    if slopes is not None:
+        # A start that never varies has no slope, and a 0 would pull a pooled bound down.
+        errors = np.where(slopes.starts.std > 0, slopes.errors[noisy], means)
+        means, squares = np.concatenate([means, errors]), np.concatenate([squares, squares])
+    return Moments(moments.count, means, squares)
 
 
 def _coordinate_critical(law: Law, standard: Standard) -> float:
@@ -188,10 +204,13 @@ def _on_bias(standard: Standard) -> str:
 def _pass_message(evidence: Evidence, standard: Standard, rest_alarm: float) -> str:
     """What was shown and, where that is an average, how large an error could hide in it."""
     law, count, tolerance = evidence.law, evidence.moments.count, standard.tolerance
+    own_starts = evidence.slopes is not None
+    paths = f"{count:,} paths, each from its own x0," if own_starts else f"{count:,} paths"
     if standard.against_scheme and not _pools(law):
-        return f"{count:,} paths follow the scheme's exact law."
+        return f"{paths} follow the scheme's exact law."
     reference = "the scheme's exact law" if standard.against_scheme else "the closed form"
-    shown = f"The mean and std of {count:,} paths are within {tolerance:g}σ of {reference}"
+    quantities = "mean, its slope on x0 and the std" if own_starts else "mean and std"
+    shown = f"The {quantities} of {paths} are within {tolerance:g}σ of {reference}"
     if not _pools(law):
         return f"{shown}, in every coordinate."
 

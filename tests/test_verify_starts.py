@@ -1,0 +1,96 @@
+"""Verdicts on paths that each start from their own row of a data set."""
+
+import jax
+import numpy as np
+import pytest
+from oracles import gamma
+
+import vpsde_jax as vp
+from vpsde_jax._files.sample_file import SampleFile
+
+LINEAR, TS = vp.Linear(), np.array([0.1, 0.5])
+ALPHA = np.exp(-gamma(TS))
+SIGMA = np.sqrt(1 - ALPHA**2)
+VECTORS, IMAGES = (65_536, 2), (200, 3, 16, 16)
+
+
+def noised(x0, noise, alpha=ALPHA):
+    alpha, sigma = (x.reshape(-1, *[1] * (x0.ndim - 1)) for x in (alpha, SIGMA))
+    return (alpha * x0[:, None] + sigma * noise).astype(np.float32)
+
+
+def draw(rng, shape):
+    return rng.standard_normal(shape), rng.standard_normal((shape[0], len(TS), *shape[1:]))
+
+
+@pytest.mark.parametrize("shape", [(65_536,), VECTORS, IMAGES])
+def test_correct_samples_pass(rng, shape):
+    x0, noise = draw(rng, shape)
+    report = vp.verify.samples(noised(x0, noise), LINEAR, x0, TS)
+    report.assert_passed()
+    assert "slope on x0" in report.message
+
+
+FAULTS = {
+    "shuffled rows": lambda x, z: noised(x, z)[::-1],
+    "dropped x0": lambda x, z: noised(0 * x, z),
+    "ᾱ for √ᾱ": lambda x, z: noised(x, z, ALPHA**2),
+    "α off by 0.1σ": lambda x, z: noised(x, z, ALPHA + 0.1 * SIGMA),
+    "clipped x0": lambda x, z: noised(x.clip(-2.5, 2.5), z),
+    "noise that grows with x0": lambda x, z: noised(x, z * (1 + 0.15 * x[:, None])),
+    "noise that grows with |x0|": lambda x, z: noised(x, z * np.sqrt(0.9 + x[:, None] ** 2 / 10)),
+    "noise that holds other coordinates": lambda x, z: noised(x, 0.6 * z + 0.8 * x[:, None, ::-1]),
+}
+
+
+@pytest.mark.parametrize("shape", [VECTORS, (600, 256)])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_that_depends_on_the_start_fails(rng, fault, shape):
+    x0, noise = draw(rng, shape)
+    report = vp.verify.samples(FAULTS[fault](x0, noise), LINEAR, x0, TS)
+    assert report.verdict == "fail"
+    assert report.cause == "x0" or "other coordinates" in fault or fault == "clipped x0", report
+
+
+def test_wide_noise_is_not_blamed_on_the_start(rng):
+    x0, noise = draw(rng, IMAGES)
+    assert vp.verify.samples(noised(x0, 10 * noise), LINEAR, x0, TS).cause == "std"
+
+
+def test_a_slope_on_the_edge_of_the_tolerance_is_inconclusive(rng):
+    x0, noise = draw(rng, VECTORS)
+    report = vp.verify.samples(noised(x0, noise, ALPHA + 0.049 * SIGMA), LINEAR, x0, TS)
+    assert report.verdict == "inconclusive"
+
+
+def test_a_tolerated_slope_does_not_make_correlated_data_look_like_shared_noise(rng):
+    _, noise = draw(rng, (1000, 1024))
+    x0 = rng.standard_normal((1000, 1)) * np.ones(1024)
+    vp.verify.samples(noised(x0, noise, ALPHA + 0.03 * SIGMA), LINEAR, x0, TS).assert_passed()
+
+
+@pytest.mark.parametrize("steps", [None, 1000])
+def test_simulated_data_passes_also_from_a_file(rng, key, tmp_path, steps):
+    data, ts = rng.choice(np.float32([-1, 0.3, 1]), (1500, 2, 16, 16)), [0.0, 0.1, 1.0]
+    data[:, 0, 0] = 0.1
+    paths = np.asarray(vp.simulate(LINEAR, data, ts, key=key))
+    np.save(tmp_path / "paths.npy", paths)
+    file = SampleFile(tmp_path / "paths.npy")
+    vp.verify.samples(file, LINEAR, data, ts, trajectories=True, steps=steps).assert_passed()
+    assert "its own x0" in vp.verify.samples(paths[:9], LINEAR, data[1:10], ts).message
+
+
+def test_compare_gives_standard_normal_scores_under_jit(rng):
+    x0, noise = draw(rng, (200, 1000))
+    compare = jax.jit(lambda samples, x0: vp.verify.compare(samples, LINEAR, x0, TS))
+    result = compare(noised(x0, noise), x0)
+    for z in map(np.asarray, (result.mean_z, result.variance_z)):
+        assert z.shape == (2, 1000)
+        assert abs(z.mean()) < 0.13 and abs(z.std() - 1) < 0.1
+    assert compare(noised(x0, noise), x0[::-1]).variance_z[0].min() > 10
+
+
+def test_the_wrong_number_of_rows_is_refused(rng):
+    x0, noise = draw(rng, (10, 3))
+    with pytest.raises(ValueError, match="needs 10 rows, and has 9"):
+        vp.verify.samples(noised(x0, noise), LINEAR, x0[1:], TS)
