@@ -12,7 +12,8 @@ import numpy as np
 
 from .._core.inputs import as_count
 from .._schedules.base import Schedule
-from .._schedules.diffusers.config import find_config, from_diffusers
+from .._schedules.diffusers.config import from_diffusers
+from .._schedules.diffusers.config_file import find_config
 from .._schedules.discrete import MAX_ENTRIES, Discrete
 from .._schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
 from .._stepping.exact import Exact
