@@ -1,10 +1,13 @@
-"""The `vpsde` command. It parses, prints and draws; the mathematics is elsewhere."""
+"""The `vpsde` command. It parses, prints and draws; the mathematics is elsewhere.
+
+Each command has a file. It imports what needs JAX or NumPy only when it runs, so `--help` is quick.
+"""
 
 import gc
 
 import typer
 
-from . import commands
+from . import check, converge, schedule, simulate, verify
 from .statuses import with_exit_statuses
 from .stopping import stop_on_signals
 
@@ -16,11 +19,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for _command in (
-    commands.verify,
-    commands.simulate,
-    commands.check,
-    commands.converge,
-    commands.schedule,
+    verify.verify,
+    simulate.simulate,
+    check.check,
+    converge.converge,
+    schedule.schedule,
 ):
     app.command()(with_exit_statuses(_command))
 

@@ -1,6 +1,7 @@
-"""`vpsde verify` and `vpsde simulate`."""
+"""The run that `vpsde verify` and `vpsde simulate` share."""
 
 import dataclasses
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,13 @@ import numpy as np
 
 import vpsde_jax as vp
 
-from .._core.formatting import json_ready
 from .._core.inputs import MAX_PATHS, as_count, float_dtype
 from .._core.memory import require_host_memory
 from .._kernel.simulate import prepare, run_plan
-from .._stepping.solvers import Solver, name_of
+from .._stepping.solvers import Solver
 from ..verify._forward import DEFAULT_X0
-from ..verify._report import run_settings
-from . import output, statuses
-from .output_files import require_safe_outputs
+from . import output
 from .parsing import files_read, parse_array, parse_schedule, parse_solver, parse_times
-from .stored_run import write_run
 
 _PLOTTED_PATHS = 65_536
 _PLOTTED_TIMES = 250
@@ -86,47 +83,6 @@ class Simulation:
         output.save_figure(axes, path)
 
 
-def run_verify(
-    run: Simulation, tolerance: float, false_alarm: float, plot: Path | None, as_json: bool
-) -> None:
-    require_safe_outputs({"--plot": plot}, run.files)
-    axes = output.new_figure(plot, 2)
-    with output.progress_bar("Simulating") as progress:
-        report = vp.verify.moments(
-            run.schedule,
-            run.x0,
-            run.ts,
-            **run.options,
-            tolerance=tolerance,
-            false_alarm=false_alarm,
-            progress=progress,
-        )
-    if plot is not None:
-        run.draw(axes, plot)
-    typed = {"seed": run.seed} | ({"source": run.source} if run.source else {})
-    statuses.finish(dataclasses.replace(report, settings=typed | report.settings), as_json)
-
-
-def run_simulate(
-    run: Simulation, path: Path, force: bool, plot: Path | None, as_json: bool
-) -> None:
-    require_safe_outputs({"--output": path, "--plot": plot}, run.files)
-    if path.exists() and not force:
-        raise ValueError(f"{path} exists. Pass --force to replace it, or choose another --output.")
-    axes = output.new_figure(plot, 2)
-    run.require_room_for_paths()
-    with output.progress_bar("Simulating"):
-        samples = np.asarray(vp.simulate(run.schedule, run.x0, run.ts, **run.options))
-    settings = run_settings(seed=run.seed, steps=run.steps, solver=name_of(run.solver))
-    write_run(path, samples, run.ts, run.x0, run.schedule, settings)
-    summary = {
-        "output": str(path),
-        "shape": samples.shape,
-        "dtype": samples.dtype.name,
-        "ts": run.ts,
-    }
-    text = f"Wrote {samples.dtype} samples, (paths, times, ...) = {samples.shape}, to {path}."
-    del samples  # The figure's own run needs the room.
-    if plot is not None:
-        run.draw(axes, plot)
-    output.show(text, json_ready(summary | settings), as_json)
+def precision(float64: bool) -> AbstractContextManager[Any]:
+    """`--float64` turns float64 on, and its absence leaves JAX's own setting."""
+    return jax.enable_x64(float64 or jax.config.values["jax_enable_x64"])

@@ -1,29 +1,44 @@
 """`vpsde check`."""
 
 from pathlib import Path
+from typing import Annotated
 
-import numpy as np
+from typer import Argument, Option
 
 import vpsde_jax as vp
 
-from .._files.sample_file import SampleFile
+from . import options as o
 from . import output, statuses
-from .parsing import parse_array, parse_schedule, parse_solver
-from .stored_run import read_run
 
 
-def run_check(
-    path: Path,
-    schedule: str | None,
-    x0: str | None,
-    ts: str | None,
-    trajectories: bool,
-    steps: int | None,
-    solver: str | None,
-    tolerance: float,
-    false_alarm: float,
-    as_json: bool,
+def check(
+    path: Annotated[
+        Path,
+        Argument(metavar="FILE", help="Samples of shape (paths, times, ...), in .npy or .npz."),
+    ],
+    schedule: o.Schedule = None,
+    x0: o.X0 = None,
+    ts: o.Times = None,
+    trajectories: Annotated[
+        bool, Option("--trajectories", help="Each row is one path through time.")
+    ] = False,
+    steps: Annotated[
+        int | None, Option(help="Test sharply against a scheme with this many steps.")
+    ] = None,
+    solver: Annotated[
+        str | None, Option(help="That scheme's solver.", show_default="the file's, or euler")
+    ] = None,
+    tolerance: o.Tolerance = 0.05,
+    false_alarm: o.FalseAlarm = 1e-6,
+    as_json: o.Json = False,
 ) -> None:
+    """Judge anyone's samples. A file from `vpsde simulate` needs no options."""
+    import numpy as np
+
+    from .._files.sample_file import SampleFile
+    from .parsing import parse_array, parse_schedule, parse_solver
+    from .stored_run import read_run
+
     file = SampleFile(path)
 
     def given_or_stored(text: str | None, name: str) -> np.ndarray:

@@ -1,0 +1,90 @@
+"""`vpsde converge`."""
+
+import csv
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import vpsde_jax as vp
+
+from . import options as o
+from . import output
+from .output_files import require_safe_outputs, whole_file
+
+
+def converge(
+    schedule: o.Schedule = None,
+    solver_names: Annotated[
+        list[str] | None,
+        Option(
+            "--solver",
+            "--solvers",
+            help="Solvers; repeat it or use commas.",
+            show_default="euler,heun,shark",
+        ),
+    ] = None,
+    steps: Annotated[str, Option(help="Step counts.")] = "16,32,64,128,256,512,1024",
+    x0: o.X0 = None,
+    t: Annotated[
+        float | None, Option("--t", help="The end time.", show_default="the last usable")
+    ] = None,
+    paths: Annotated[
+        int | None, Option(help="Sample this many paths, in place of exact errors.")
+    ] = None,
+    seed: o.Seed = 0,
+    table: Annotated[Path | None, Option("--csv", help="Write the table to this CSV file.")] = None,
+    plot: o.Plot = None,
+    as_json: o.Json = False,
+) -> None:
+    """Strong and weak errors of solvers, and their orders."""
+    import jax
+
+    from .._core.formatting import json_ready
+    from ..convergence._study import Study, describe
+    from .parsing import (
+        files_read,
+        parse_array,
+        parse_counts,
+        parse_schedule,
+        parse_solver,
+        split_list,
+    )
+
+    process, counts = parse_schedule(schedule), parse_counts(steps)
+    solver_names = solver_names or ["euler,heun,shark"]
+    solvers = [parse_solver(name) for name in split_list(",".join(solver_names)) or [""]]
+    start = 1.0 if x0 is None else parse_array(x0, "--x0")
+    require_safe_outputs({"--csv": table, "--plot": plot}, files_read([schedule], [x0]))
+    axes = output.new_figure(plot, 3)
+    measure: Callable[..., Study] = vp.convergence.exact
+    if paths is not None:
+        measure = functools.partial(vp.convergence.sampled, key=jax.random.key(seed), paths=paths)
+
+    studies: list[Study] = []
+    with output.progress_bar("Computing errors") as progress:
+
+        def overall(done: int, total: int) -> None:
+            progress(len(studies) * total + done, len(solvers) * total)
+
+        for solver in solvers:
+            studies.append(measure(process, solver, counts, x0=start, t=t, progress=overall))
+    if table is not None:
+        rows = json_ready([row for study in studies for row in study.rows()])
+        with whole_file(table) as partial, partial.open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0])
+            writer.writeheader()
+            writer.writerows(rows)
+    if plot is not None:
+        with output.progress_bar("Timing"):
+            seconds = [
+                vp.convergence.seconds(process, solver, sorted(counts), t=t) for solver in solvers
+            ]
+        vp.plot.convergence(studies, "strong", axes[0])
+        vp.plot.convergence(studies, "weak", axes[1])
+        vp.plot.cost(studies, seconds, "strong", axes[2])
+        output.save_figure(axes, plot)
+    data = {"schedule": repr(process), "studies": [study.to_dict() for study in studies]}
+    output.show(describe(studies), data, as_json)

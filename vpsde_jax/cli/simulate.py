@@ -1,0 +1,61 @@
+"""`vpsde simulate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import vpsde_jax as vp
+
+from . import options as o
+from . import output
+from .output_files import require_safe_outputs
+
+
+def simulate(
+    path: Annotated[Path, Option("--output", "--out", "-o", help="The .npz file to write.")] = Path(
+        "paths.npz"
+    ),
+    schedule: o.Schedule = None,
+    x0: o.X0 = None,
+    ts: o.Times = None,
+    paths: o.Paths = 65_536,
+    steps: o.Steps = 1000,
+    solver: o.Solver = "euler",
+    seed: o.Seed = 0,
+    float64: o.Float64 = False,
+    force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
+    plot: o.Plot = None,
+    as_json: o.Json = False,
+) -> None:
+    """Simulate paths and write them to a .npz file."""
+    import numpy as np
+
+    from .._core.formatting import json_ready
+    from .._stepping.solvers import name_of
+    from ..verify._report import run_settings
+    from .simulation import Simulation, precision
+    from .stored_run import write_run
+
+    run = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed)
+    require_safe_outputs({"--output": path, "--plot": plot}, run.files)
+    if path.exists() and not force:
+        raise ValueError(f"{path} exists. Pass --force to replace it, or choose another --output.")
+    axes = output.new_figure(plot, 2)
+    with precision(float64), output.progress_bar("Simulating"):
+        run.require_room_for_paths()
+        samples = np.asarray(vp.simulate(run.schedule, run.x0, run.ts, **run.options))
+    settings = run_settings(seed=run.seed, steps=run.steps, solver=name_of(run.solver))
+    write_run(path, samples, run.ts, run.x0, run.schedule, settings)
+    summary = {
+        "output": str(path),
+        "shape": samples.shape,
+        "dtype": samples.dtype.name,
+        "ts": run.ts,
+    }
+    text = f"Wrote {samples.dtype} samples, (paths, times, ...) = {samples.shape}, to {path}."
+    del samples  # The figure's own run needs the room.
+    if plot is not None:
+        with precision(float64):
+            run.draw(axes, plot)
+    output.show(text, json_ready(summary | settings), as_json)
