@@ -36,8 +36,8 @@ def check(
     import numpy as np
 
     from .._files.sample_file import SampleFile
+    from .._files.stored_run import read_run
     from .parsing import parse_array, parse_schedule, parse_solver
-    from .stored_run import read_run
 
     file = SampleFile(path)
 

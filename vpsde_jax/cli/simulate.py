@@ -9,7 +9,7 @@ import vpsde_jax as vp
 
 from . import options as o
 from . import output
-from .output_files import require_safe_outputs
+from .output_files import require_safe_outputs, whole_file
 
 
 def simulate(
@@ -32,10 +32,10 @@ def simulate(
     import numpy as np
 
     from .._core.formatting import json_ready
+    from .._files.stored_run import write_run
     from .._stepping.solvers import name_of
     from ..verify._report import run_settings
     from .simulation import Simulation, precision
-    from .stored_run import write_run
 
     run = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed)
     require_safe_outputs({"--output": path, "--plot": plot}, run.files)
@@ -46,7 +46,8 @@ def simulate(
         run.require_room_for_paths()
         samples = np.asarray(vp.simulate(run.schedule, run.x0, run.ts, **run.options))
     settings = run_settings(seed=run.seed, steps=run.steps, solver=name_of(run.solver))
-    write_run(path, samples, run.ts, run.x0, run.schedule, settings)
+    with whole_file(path) as partial, partial.open("wb") as file:
+        write_run(file, samples, run.ts, run.x0, run.schedule, settings)
     summary = {
         "output": str(path),
         "shape": samples.shape,

@@ -2,23 +2,21 @@
 
 import dataclasses
 import json
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from .._files.sample_file import SampleFile
 from .._schedules.base import Schedule
 from .._schedules.discrete import Discrete, with_decays
 from .._schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
-from .output_files import whole_file
+from .sample_file import SampleFile
 
 FORMAT = 1
 _CLASSES = {kind.__name__: kind for kind in (Linear, ScaledLinear, Cosine, Sigmoid, Discrete)}
 
 
 def write_run(
-    path: Path,
+    file: IO[bytes],
     samples: np.ndarray,
     ts: np.ndarray,
     x0: np.ndarray,
@@ -40,8 +38,7 @@ def write_run(
     if isinstance(schedule, Discrete):
         # A β near 1 has lost the digits of a small ᾱ. JSON has no infinity, so that is null.
         run["decays"] = [None if np.isinf(d) else d for d in schedule.decays.tolist()]
-    with whole_file(path) as partial, partial.open("wb") as file:
-        np.savez(file, samples=samples, ts=ts, x0=x0, run=json.dumps(run))
+    np.savez(file, samples=samples, ts=ts, x0=x0, run=json.dumps(run))
 
 
 class StoredRun(NamedTuple):
