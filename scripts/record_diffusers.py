@@ -1,4 +1,4 @@
-"""Record the tables that diffusers itself builds, for tests/test_diffusers.py.
+"""Record the tables that diffusers builds and the noise that it adds, for tests/test_diffusers.py.
 
 Needs torch and diffusers, and scipy and torchsde for two of the classes:
 
@@ -15,6 +15,7 @@ from typing import Any
 
 import diffusers
 import numpy as np
+import torch
 
 OUTPUT = Path(__file__).parents[1] / "tests" / "data" / "diffusers_tables.json"
 
@@ -40,6 +41,25 @@ CONFIGS: list[dict[str, Any]] = [
     {"snr_shift_scale": 0.25},
     {"snr_shift_scale": 2.0} | RESCALED | LATENT,
     {"use_karras_sigmas": True, "prediction_type": "v_prediction", "timestep_spacing": "trailing"},
+]
+
+FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0}
+CONTINUOUS = {"timestep_type": "continuous", "prediction_type": "v_prediction"}
+# Classes with a process in closed form, and a method that adds its noise.
+NOISING: list[tuple[str, dict[str, Any]]] = [
+    ("FlowMapEulerDiscreteScheduler", {}),
+    ("FlowMatchEulerDiscreteScheduler", {"shift": 3.0}),
+    ("FlowMatchHeunDiscreteScheduler", {}),
+    ("FlowMatchLCMScheduler", {}),
+    ("DPMSolverMultistepScheduler", FLOW),
+    ("UniPCMultistepScheduler", FLOW),
+    ("CMStochasticIterativeScheduler", {}),
+    ("CosineDPMSolverMultistepScheduler", {}),
+    ("EDMDPMSolverMultistepScheduler", {}),
+    ("EDMEulerScheduler", {}),
+    ("EDMEulerScheduler", {"sigma_max": 120.0}),
+    ("EulerDiscreteScheduler", CONTINUOUS | {"use_karras_sigmas": True, "sigma_max": 700.0}),
+    ("ScoreSdeVeScheduler", {}),
 ]
 
 
@@ -73,6 +93,26 @@ def sample_table(scheduler_class: Any, config: dict[str, Any]) -> dict[int, floa
     return {index: float(f"{table[index]:.9g}") for index in indices}
 
 
+def sample_noising(scheduler_class: Any, config: dict[str, Any]) -> dict[str, list[float]]:
+    """The factors on x₀ and on ε at four times, which are the scheduler's σ except under VE."""
+    found = defaultdict(list)
+    one, zero = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, 1, 1)
+    for step in range(4):
+        scheduler = scheduler_class.from_config(config)
+        scheduler.set_timesteps(4)
+        timestep, t = scheduler.timesteps[step : step + 1], scheduler.sigmas[step]
+        if hasattr(scheduler, "discrete_sigmas"):
+            last = len(scheduler.discrete_sigmas) - 1
+            timestep, t = torch.tensor([last * step // 3]), last * step // 3 / last
+        found["t"].append(float(t))
+        for name, x0, noise in (("alpha", one, zero), ("sigma", zero, one)):
+            if hasattr(scheduler, "scale_noise"):
+                found[name].append(scheduler.scale_noise(x0, timestep, noise).item())
+            else:
+                found[name].append(scheduler.add_noise(x0, noise, timestep).item())
+    return found
+
+
 def main() -> None:
     diffusers.logging.set_verbosity_error()
     classes = scheduler_classes()
@@ -89,9 +129,14 @@ def main() -> None:
 
     without_table = [name for name in names if name not in with_table]
     one_case_a_line = ",\n".join(json.dumps(case) for case in cases)
+    noising = ",\n".join(
+        json.dumps({"class": name, "config": config} | sample_noising(classes[name], config))
+        for name, config in NOISING
+    )
     OUTPUT.write_text(
         f'{{"diffusers": "{diffusers.__version__}",\n'
         f'"classes_without_table": {json.dumps(without_table)},\n'
+        f'"noising": [\n{noising}\n],\n'
         f'"cases": [\n{one_case_a_line}\n]}}\n',
         encoding="utf-8",
     )

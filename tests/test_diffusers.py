@@ -145,26 +145,56 @@ def test_a_config_without_a_class_gets_no_defaults(config, message):
         from_diffusers(config)
 
 
-@pytest.mark.parametrize("name", RECORDING["classes_without_table"])
-def test_classes_without_a_table_are_refused_by_name(name):
-    with pytest.raises(ValueError, match=f"{name} means"):
-        from_diffusers(LATENT | {"_class_name": name})
+@pytest.mark.parametrize("case", RECORDING["noising"], ids=lambda case: case["class"])
+def test_a_process_adds_the_noise_that_diffusers_adds(case, x64):
+    schedule = from_diffusers({"_class_name": case["class"], **case["config"]})
+    assert_allclose(max(case["t"]), schedule.t_max, rtol=2e-3)
+    t = np.minimum(case["t"], schedule.t_max)
+    assert_allclose(schedule.alpha(t), case["alpha"], atol=1e-6)
+    assert_allclose(schedule.sigma(t), case["sigma"], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "expected"),
+    [
+        ("PiflowScheduler", {}, "RectifiedFlow()"),
+        ("LTXEulerAncestralRFScheduler", {}, "RectifiedFlow()"),
+        ("HeliosScheduler", {"stages": 1}, "RectifiedFlow()"),
+        ("SASolverScheduler", {"prediction_type": "flow_prediction"}, "RectifiedFlow()"),
+        ("KarrasVeScheduler", {}, "VE(sigma_min=0.02, sigma_max=100.0)"),
+        ("FlaxScoreSdeVeScheduler", {"sigma_max": 380}, "VE(sigma_min=0.01, sigma_max=380.0)"),
+        ("ScoreSdeVpScheduler", {"beta_max": 9}, "Linear(beta_min=0.1, beta_max=9.0, t_max=1.0)"),
+    ],
+)
+def test_processes_from_dicts_and_objects(name, fields, expected):
+    assert repr(from_diffusers({"_class_name": name, **fields})) == expected
+    assert repr(from_diffusers(scheduler_object(name, fields))) == expected
+
+
+def test_a_flow_objects_unused_table_is_ignored_but_vouches_for_no_subclass():
+    config, name = {"use_flow_sigmas": True}, "UniPCMultistepScheduler"
+    scheduler = scheduler_object(name, config, alphas_cumprod=LATENT_TABLE)
+    assert repr(from_diffusers(scheduler)) == "RectifiedFlow()"
+    with pytest.raises(ValueError, match="Custom is a subclass"):
+        from_diffusers(scheduler_object("Custom", config, (type(scheduler),)))
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"_class_name": "FlowMatchEulerDiscreteScheduler"}, "flow matching"),
-        ({"_class_name": "EDMEulerScheduler"}, "means EDM"),
-        ({"_class_name": "FlaxScoreSdeVeScheduler"}, "variance-exploding"),
-        ({"_class_name": "ScoreSdeVpScheduler"}, "Use Linear(beta_min, beta_max)"),
+        ({"_class_name": "FlowMatchLCMScheduler", "invert_sigmas": True}, "the other way"),
+        ({"_class_name": "MiniMaxH3Scheduler"}, "the other way"),
+        ({"_class_name": "RFD4ProteinaScheduler"}, "the other way"),
+        ({"_class_name": "HeliosDMDScheduler"}, "stages is 3"),
+        ({"_class_name": "AmusedScheduler"}, "discrete tokens"),
+        ({"_class_name": "SCMScheduler"}, "FromAlphaBar"),
+        ({"_class_name": "EDMEulerScheduler", "sigma_max": "80"}, "sigma_max is '80'"),
+        ({"_class_name": "ScoreSdeVeScheduler", "sigma_min": 2000}, "below sigma_max"),
+        ({"_class_name": "Custom", "use_flow_sigmas": True}, "not a scheduler class"),
         ({"_class_name": "MyFlowScheduler"}, "suggests flow matching"),
         ({"_class_name": "UNet2DModel"}, "'UNet2DModel' is not a scheduler class"),
         ({"_class_name": "StableDiffusionPipeline"}, "model_index.json"),
         ({"_class_name": ["custom", "Scheduler"]}, "_class_name is ['custom'"),
-        ({"use_flow_sigmas": True}, "use_flow_sigmas means flow matching"),
-        ({"prediction_type": "flow_prediction"}, "flow matching"),
-        ({"timestep_type": "continuous", "sigma_max": 700.0}, "means EDM"),
         ({"Beta_End": 0.02}, "Rename it to 'beta_end'"),
         ({"rescaleBetasZeroSnr": True}, "Rename it to 'rescale_betas_zero_snr'"),
         ({"beta_schedule": "cosine"}, "linear, scaled_linear, squaredcos_cap_v2"),

@@ -1,10 +1,14 @@
-"""How each scheduler class of diffusers 0.44 turns its config into a table of ᾱ."""
+"""How each scheduler class of diffusers 0.44 turns its config into a schedule."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from jaxtyping import Float64
+
+from ..base import Schedule
+from ..formulas import Linear
+from ..processes import EDM, VE, RectifiedFlow
 
 Table = Float64[np.ndarray, " steps"]
 Curve = Float64[np.ndarray, " times"]
@@ -79,20 +83,32 @@ class TableClass:
 
 
 @dataclass(frozen=True)
+class ProcessClass:
+    """A class whose process is in closed form."""
+
+    process: Callable[..., Schedule]
+    # The fields that are the process's parameters.
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    # Into how many pieces the class cuts the process, unless its `stages` field says otherwise.
+    stages: int | None = None
+
+
+@dataclass(frozen=True)
 class OtherClass:
-    """A class that has no table of ᾱ, and what to tell someone who brings one."""
+    """A class whose process is none of ours, and what to tell someone who brings one."""
 
     kind: str
-    remedy: str = "Use the config of a variance-preserving model, such as a DDPM or DDIM one."
+    remedy: str = "Use the config of a model that adds Gaussian noise, such as a DDPM or DDIM one."
 
 
-FLOW_MATCHING = OtherClass("flow matching, where x = (1 − σ)x₀ + σε does not preserve variance")
-EDM = OtherClass("EDM, where x = x₀ + σε and σ comes from sigma_min and sigma_max, not from betas")
-_EXPLODING = OtherClass("a variance-exploding process, x = x₀ + σε")
-_TOKENS = OtherClass("diffusion over discrete tokens, with no Gaussian noise")
-_CONTINUOUS_LINEAR = OtherClass(
-    "a continuous schedule with no table", "Use Linear(beta_min, beta_max) with its two values."
+FLOW_MATCHING = ProcessClass(RectifiedFlow)
+_STAGED_FLOW = ProcessClass(RectifiedFlow, stages=3)
+EDM_CLASS = ProcessClass(EDM, {"sigma_max": 80.0})
+REVERSED_FLOW = OtherClass(
+    "flow matching whose time runs the other way, from noise at 0 to data at 1",
+    "Use RectifiedFlow() with t = 1 − its time, and negate the model's velocity.",
 )
+_TOKENS = OtherClass("diffusion over discrete tokens, with no Gaussian noise")
 _CONTINUOUS_ANGLE = OtherClass(
     "a continuous trigonometric schedule with no table", "Give its ᾱ(t) to FromAlphaBar."
 )
@@ -110,7 +126,7 @@ _RESCALES = {"rescale_betas_zero_snr": False}
 _USUAL = TableClass.beta_schedules
 _COSINE = "squaredcos_cap_v2"
 
-CLASSES: Mapping[str, TableClass | OtherClass] = {
+CLASSES: Mapping[str, TableClass | ProcessClass | OtherClass] = {
     "CogVideoXDDIMScheduler": TableClass(_LATENT | _RESCALES | {"snr_shift_scale": 3.0}),
     "CogVideoXDPMScheduler": TableClass(_LATENT | _RESCALES | {"snr_shift_scale": 3.0}),
     "ConsistencyDecoderScheduler": TableClass({"num_train_timesteps": 1024}, (_COSINE,)),
@@ -143,24 +159,24 @@ CLASSES: Mapping[str, TableClass | OtherClass] = {
     "FlowMatchEulerDiscreteScheduler": FLOW_MATCHING,
     "FlowMatchHeunDiscreteScheduler": FLOW_MATCHING,
     "FlowMatchLCMScheduler": FLOW_MATCHING,
-    "HeliosDMDScheduler": FLOW_MATCHING,
-    "HeliosScheduler": FLOW_MATCHING,
+    "HeliosDMDScheduler": _STAGED_FLOW,
+    "HeliosScheduler": _STAGED_FLOW,
     "LTXEulerAncestralRFScheduler": FLOW_MATCHING,
-    "MiniMaxH3Scheduler": FLOW_MATCHING,
+    "MiniMaxH3Scheduler": REVERSED_FLOW,
     "PiflowScheduler": FLOW_MATCHING,
-    "RFD4ProteinaScheduler": FLOW_MATCHING,
-    "CMStochasticIterativeScheduler": EDM,
-    "CosineDPMSolverMultistepScheduler": EDM,
-    "EDMDPMSolverMultistepScheduler": EDM,
-    "EDMEulerScheduler": EDM,
-    "KarrasVeScheduler": _EXPLODING,
-    "ScoreSdeVeScheduler": _EXPLODING,
+    "RFD4ProteinaScheduler": REVERSED_FLOW,
+    "CMStochasticIterativeScheduler": EDM_CLASS,
+    "CosineDPMSolverMultistepScheduler": ProcessClass(EDM, {"sigma_max": 500.0}),
+    "EDMDPMSolverMultistepScheduler": EDM_CLASS,
+    "EDMEulerScheduler": EDM_CLASS,
+    "KarrasVeScheduler": ProcessClass(VE, {"sigma_min": 0.02, "sigma_max": 100.0}),
+    "ScoreSdeVeScheduler": ProcessClass(VE, {"sigma_min": 0.01, "sigma_max": 1348.0}),
     "AmusedScheduler": _TOKENS,
     "BlockRefinementScheduler": _TOKENS,
     "DiscreteDDIMScheduler": _TOKENS,
     "EntropyBoundScheduler": _TOKENS,
     "VQDiffusionScheduler": _TOKENS,
-    "ScoreSdeVpScheduler": _CONTINUOUS_LINEAR,
+    "ScoreSdeVpScheduler": ProcessClass(Linear, {"beta_min": 0.1, "beta_max": 20.0}),
     "DDPMWuerstchenScheduler": _CONTINUOUS_ANGLE,
     "IPNDMScheduler": _CONTINUOUS_ANGLE,
     "SCMScheduler": _CONTINUOUS_ANGLE,

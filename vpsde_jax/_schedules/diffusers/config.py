@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,20 @@ from typing import Any
 import numpy as np
 
 from ..._core.file_formats import naming_other_formats
+from ..base import Schedule
 from ..discrete import Discrete
 from .classes import (
     CLASSES,
-    EDM,
+    EDM_CLASS,
     FLOW_MATCHING,
+    REVERSED_FLOW,
     OtherClass,
+    ProcessClass,
     Table,
     TableClass,
 )
 from .config_file import find_config, naming_the_file, read_config
-from .fields import Config, as_list, bad_field, flag
+from .fields import Config, as_list, bad_field, flag, is_number
 from .table import RAMP_FIELDS, build_table, class_from_fields
 
 _FIELDS = (
@@ -31,17 +35,22 @@ _FIELDS = (
     "use_flow_sigmas",
     "prediction_type",
     "timestep_type",
+    "sigma_min",
     "sigma_max",
+    "beta_min",
+    "beta_max",
+    "invert_sigmas",
+    "stages",
 )
 _USE_OWN_TABLE = "give its table to Discrete.from_alphas_cumprod"
 
 
-def from_diffusers(source: object) -> Discrete:
-    """The table of ᾱ that diffusers builds from a scheduler config, computed in float64.
+def from_diffusers(source: object) -> Schedule:
+    """The process of a scheduler config: diffusers' table of ᾱ in float64, or else a closed form.
 
     `source` is the path of a `scheduler_config.json`, of its folder or of a model's folder; a
-    config as a dict; or a scheduler object. A config that is broken, of an unknown class or not
-    variance-preserving raises `ValueError`, and a missing one raises `FileNotFoundError`.
+    config as a dict; or a scheduler object. A config that is broken, or of an unknown class or
+    process, raises `ValueError`, and a missing one raises `FileNotFoundError`.
     """
     if isinstance(source, str | os.PathLike):
         path = find_config(Path(source).expanduser())
@@ -59,16 +68,22 @@ def from_diffusers(source: object) -> Discrete:
     )
 
 
-def _from_scheduler(scheduler: Any) -> Discrete:
-    own_table = getattr(scheduler, "alphas_cumprod", None)
+def _from_scheduler(scheduler: Any) -> Schedule:
+    own_name, own_table = type(scheduler).__name__, getattr(scheduler, "alphas_cumprod", None)
     # A subclass can do anything, so it counts as its base only if there is a table to check.
     lineage = (type(scheduler),) if own_table is None else type(scheduler).__mro__
-    name = next((base.__name__ for base in lineage if base.__name__ in CLASSES), None)
+    name = next((base.__name__ for base in lineage if base.__name__ in CLASSES), own_name)
     # The config's own `_class_name` may be absent, or left over from another class.
-    schedule = _from_config({**scheduler.config, "_class_name": name or type(scheduler).__name__})
-    if own_table is not None and not _agree_in_float32(own_table, schedule.alphas_cumprod):
+    schedule = _from_config({**scheduler.config, "_class_name": name})
+    if not isinstance(schedule, Discrete):
+        if name != own_name:
+            raise ValueError(
+                f"{own_name} is a subclass of {name}, with no table to check it by. "
+                f"If it keeps the process of its config, use {schedule}."
+            )
+    elif own_table is not None and not _agree_in_float32(own_table, schedule.alphas_cumprod):
         raise ValueError(
-            f"This {type(scheduler).__name__}'s alphas_cumprod is not the table that its config "
+            f"This {own_name}'s alphas_cumprod is not the table that its config "
             "describes: a subclass, a cast or later code has changed one of them. "
             f"To use the scheduler as it is now, {_USE_OWN_TABLE}."
         )
@@ -82,12 +97,15 @@ def _agree_in_float32(own_table: Any, expected: Table) -> bool:
     return own.shape == expected.shape and np.allclose(own, expected, rtol=rounding, atol=1e-5)
 
 
-def _from_config(config: Config) -> Discrete:
+def _from_config(config: Config) -> Schedule:
     _refuse_misspelt_fields(config)
-    _refuse_other_processes(config)
     name = config.get("_class_name")
-    scheduler = class_from_fields(config) if name is None else _class_named(name)
-    return build_table(config, scheduler, name)
+    scheduler = None if name is None else _class_named(name)
+    process = scheduler if isinstance(scheduler, ProcessClass) else _process_in_fields(config)
+    if process is not None:
+        return _build_process(config, process)
+    table = scheduler if isinstance(scheduler, TableClass) else class_from_fields(config)
+    return build_table(config, table, name)
 
 
 def _refuse_misspelt_fields(config: Config) -> None:
@@ -104,36 +122,50 @@ def _refuse_misspelt_fields(config: Config) -> None:
             )
 
 
-def _refuse_other_processes(config: Config) -> None:
+def _process_in_fields(config: Config) -> ProcessClass | None:
     # These describe the model, so they count even in a class that does not read them.
-    if flag(config, "use_flow_sigmas"):
-        raise _no_table("use_flow_sigmas", FLOW_MATCHING)
-    if config.get("prediction_type") == "flow_prediction":
-        raise _no_table("prediction_type 'flow_prediction'", FLOW_MATCHING)
+    if flag(config, "use_flow_sigmas") or config.get("prediction_type") == "flow_prediction":
+        return FLOW_MATCHING
     if config.get("timestep_type") == "continuous" and config.get("sigma_max") is not None:
-        raise _no_table("timestep_type 'continuous' with sigma_max", EDM)
+        return EDM_CLASS
+    return None
 
 
-def _class_named(name: object) -> TableClass:
+def _build_process(config: Config, scheduler: ProcessClass) -> Schedule:
+    if scheduler is FLOW_MATCHING and flag(config, "invert_sigmas"):
+        raise _other_process("invert_sigmas", REVERSED_FLOW)
+    if scheduler.stages and (stages := config.get("stages", scheduler.stages)) != 1:
+        raise ValueError(
+            f"stages is {stages!r}, and each stage runs between two noisy states at a resolution "
+            "of its own, not from data to noise. For one stage alone, use RectifiedFlow()."
+        )
+    parameters = {key: config.get(key, default) for key, default in scheduler.defaults.items()}
+    for key, value in parameters.items():
+        if not (is_number(value) and 0 <= value <= sys.float_info.max):
+            raise bad_field(key, value, "a finite number that is not negative")
+    return scheduler.process(**{key: float(value) for key, value in parameters.items()})
+
+
+def _class_named(name: object) -> TableClass | ProcessClass:
     if not isinstance(name, str):
         raise bad_field("_class_name", name, "a class's name, such as 'DDPMScheduler'")
     scheduler = CLASSES.get(name.removeprefix("Flax"))
-    if isinstance(scheduler, TableClass):
+    if isinstance(scheduler, TableClass | ProcessClass):
         return scheduler
     if isinstance(scheduler, OtherClass):
-        raise _no_table(name, scheduler)
+        raise _other_process(name, scheduler)
     if name.endswith("Pipeline"):
         raise ValueError(
             f"{name} is a pipeline, as in model_index.json, not a scheduler. "
             "Pass the model's folder, its scheduler/scheduler_config.json or pipeline.scheduler."
         )
-    hint = " Its name suggests flow matching." if "flow" in name.lower() else ""
+    hint = " Its name suggests flow matching: RectifiedFlow()." if "flow" in name.lower() else ""
     raise ValueError(
-        f"{name!r} is not a scheduler class of diffusers 0.44, so its table is unknown.{hint} "
+        f"{name!r} is not a scheduler class of diffusers 0.44, so its process is unknown.{hint} "
         f"Pass a scheduler_config.json or, for a custom variance-preserving class, "
         f"{_USE_OWN_TABLE}."
     )
 
 
-def _no_table(evidence: str, other: OtherClass) -> ValueError:
+def _other_process(evidence: str, other: OtherClass) -> ValueError:
     return ValueError(f"{evidence} means {other.kind}. {other.remedy}")
