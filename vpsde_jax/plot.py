@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from ._core.inputs import Numbers
-from ._laws.closed_form import marginal
 from ._schedules.base import Schedule
 from .convergence._study import Study
 from .verify._comparison import require_sample_shape
@@ -18,8 +17,11 @@ if TYPE_CHECKING:
 __all__ = ["convergence", "cost", "moments", "paths", "schedules", "subplots"]
 
 ErrorKind = Literal["strong", "weak"]
+Quantity = Literal["beta", "alpha_bar", "sigma", "diffusion", "log_snr"]
 
-_QUANTITIES = {"beta": "β", "alpha_bar": "ᾱ", "log_snr": "log-SNR"}
+_QUANTITIES = {"beta": "β", "alpha_bar": "ᾱ", "sigma": "σ", "diffusion": "g", "log_snr": "log-SNR"}
+# On a linear axis, a curve this many times higher than the rest would flatten them.
+_TOWERING = 20
 _MARKERS = "os^vD<>pPX*h"
 
 
@@ -40,18 +42,25 @@ def subplots(columns: int = 1) -> list["Axes"]:
 
 def schedules(
     named: Mapping[str, Schedule],
-    quantity: Literal["beta", "alpha_bar", "log_snr"] = "alpha_bar",
+    quantity: Quantity = "alpha_bar",
     ax: "Axes | None" = None,
 ) -> "Axes":
     """One curve for each schedule."""
+    if quantity not in _QUANTITIES:
+        raise ValueError(f"quantity must be one of {', '.join(_QUANTITIES)}, not {quantity!r}.")
     ax = ax or subplots()[0]
-    lines = []
+    lines, peaks = [], []
     for number, schedule in enumerate(named.values()):
         t = np.linspace(0, float(schedule.t_max), 1001)
-        lines += ax.plot(t, getattr(schedule, quantity)(t), "--" if number % 2 else "-")
-    ax.set(
-        xlabel="t", ylabel=_QUANTITIES[quantity], yscale="log" if quantity == "beta" else "linear"
-    )
+        values = np.asarray(getattr(schedule, quantity)(t))
+        lines += ax.plot(t, values, "--" if number % 2 else "-")
+        peaks.append(values.max(initial=0, where=np.isfinite(values)))
+    if quantity == "beta" and any(peaks):
+        # β is 0 throughout where α = 1, and only symlog has a place for 0.
+        ax.set_yscale("log" if all(peaks) else "symlog")
+    elif quantity in ("sigma", "diffusion") and max(peaks, default=0) > _TOWERING:
+        ax.set_yscale("log", nonpositive="mask")
+    ax.set(xlabel="t", ylabel=_QUANTITIES[quantity])
     # A name may be a file's, in which $ must not start a formula.
     for text in ax.legend(lines, list(named)).get_texts():
         text.set_parse_math(False)
@@ -61,38 +70,43 @@ def schedules(
 def paths(
     samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers, ax: "Axes | None" = None
 ) -> "Axes":
-    """The first coordinate of up to 30 paths, over the exact mean and ±2σ."""
+    """The first coordinate of up to 30 paths, over the exact mean and ±2σ.
+
+    If `x0` has one row for each path, the mean and the std are those of all paths together.
+    """
     ax = ax or subplots()[0]
-    times, shown = np.asarray(ts), _first_coordinate(samples, x0, ts)[:30]
+    times, (values, starts) = np.asarray(ts), _first_coordinate(samples, x0, ts)
     lines = ax.plot(
         times,
-        shown.T,
+        values[:30].T,
         color="C0",
         alpha=0.4,
         linewidth=0.6,
         marker="." if len(times) < 20 else "",
     )
     lines[0].set_label("paths")
-    t, law = _closed_form(schedule, x0, times[-1])
-    ax.plot(t, law.mean, color="black", label="exact mean")
-    ax.fill_between(
-        t, law.mean - 2 * law.std, law.mean + 2 * law.std, color="0.85", label="exact ±2σ"
-    )
+    t, mean, variance = _closed_form(schedule, starts, times[-1])
+    ax.plot(t, mean, color="black", label="exact mean")
+    band, label = 2 * np.sqrt(variance), "exact ±2σ" if starts.size == 1 else "exact ±2 std"
+    ax.fill_between(t, mean - band, mean + band, color="0.85", label=label)
     ax.set(xlabel="t", ylabel="x")
-    ax.legend(loc="lower left")
+    _legend_above_data(ax, columns=3)
     return ax
 
 
 def moments(
     samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers, ax: "Axes | None" = None
 ) -> "Axes":
-    """The sample mean and variance of the first coordinate, on the closed form's curves."""
+    """The sample mean and variance of the first coordinate, on the closed form's curves.
+
+    `x0` is one start, or has one row for each path.
+    """
     ax = ax or subplots()[0]
-    times, values = np.asarray(ts), _first_coordinate(samples, x0, ts).astype(float)
-    t, law = _closed_form(schedule, x0, times[-1])
+    times, (values, starts) = np.asarray(ts), _first_coordinate(samples, x0, ts)
+    t, mean, variance = _closed_form(schedule, starts, times[-1])
     curves = {
-        "mean": (law.mean, values.mean(axis=0)),
-        "variance": (law.variance, values.var(axis=0)),
+        "mean": (mean, values.mean(axis=0, dtype=float)),
+        "variance": (variance, values.var(axis=0, dtype=float)),
     }
     for number, (name, (exact, observed)) in enumerate(curves.items()):
         ax.plot(t, exact, color=f"C{number}", label=f"exact {name}")
@@ -105,8 +119,10 @@ def moments(
             markevery=len(times) // 25 + 1,
             label=f"sample {name}",
         )
+    if variance.max() > _TOWERING * max(1, np.abs(mean).max()):
+        ax.set_yscale("symlog")
     ax.set(xlabel="t")
-    ax.legend(loc="center right")
+    _legend_above_data(ax, columns=2)
     return ax
 
 
@@ -172,12 +188,25 @@ def _errors(
     return ax
 
 
-def _first_coordinate(samples: Numbers, x0: Numbers, ts: Numbers) -> np.ndarray:
-    values = np.asarray(samples)
-    require_sample_shape(values.shape, np.size(ts), np.shape(x0))
-    return values.reshape(*values.shape[:2], -1)[:, :, 0]
+def _legend_above_data(ax: "Axes", columns: int) -> None:
+    """No corner is free of data for every process, so add a strip at the top."""
+    scale = ax.yaxis.get_transform()
+    bottom, top = scale.transform(np.array(ax.get_ylim()))
+    ax.set_ylim(scale.inverted().transform(np.array([bottom, top + 0.18 * (top - bottom)])))
+    ax.legend(loc="upper center", ncols=columns, fontsize="small")
 
 
-def _closed_form(schedule: Schedule, x0: Numbers, end: float) -> tuple[np.ndarray, Any]:
+def _first_coordinate(samples: Numbers, x0: Numbers, ts: Numbers) -> tuple[np.ndarray, np.ndarray]:
+    """That of the samples, and that of the one start or of each path's."""
+    values, starts = np.asarray(samples), np.asarray(x0)
+    has_rows = starts.ndim == values.ndim - 1 and starts.shape[:1] == values.shape[:1]
+    starts = starts if has_rows else starts[None]
+    require_sample_shape(values.shape, np.size(ts), starts.shape[1:])
+    return values.reshape(*values.shape[:2], -1)[:, :, 0], starts.reshape(len(starts), -1)[:, 0]
+
+
+def _closed_form(schedule: Schedule, starts: np.ndarray, end: float) -> tuple[np.ndarray, ...]:
+    """Times, and the mean and variance at each of a path from any of `starts`."""
     t = np.linspace(0, end, 400)
-    return t, marginal(schedule, np.ravel(np.asarray(x0))[0], t)
+    alpha, variance = np.asarray(schedule.alpha(t)), np.asarray(schedule.variance(t))
+    return t, alpha * starts.mean(dtype=float), alpha**2 * starts.var(dtype=float) + variance
