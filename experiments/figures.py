@@ -12,9 +12,11 @@ import euler_maruyama
 import orders
 import product_to_integral
 import reverse_time
+import variance_preserved
 
 EXPERIMENTS = (
     euler_maruyama,
+    variance_preserved,
     orders,
     error_against_time,
     product_to_integral,
