@@ -6,9 +6,10 @@ from typing import Annotated
 from typer import Option
 
 _SCHEDULE_HELP = (
-    "linear, scaled-linear, cosine, sigmoid or ddpm, with optional parameters as in linear:0.1,20 "
-    "or cosine:s=0.01; a diffusers config or model folder; betas in .npy or text; or "
-    "alphas-cumprod:FILE. betas:FILE insists that an unusual file holds betas."
+    "linear, scaled-linear, cosine, sigmoid, ddpm, ve, edm or rectified-flow, with optional "
+    "parameters as in linear:0.1,20 or cosine:s=0.01; a diffusers config or model folder; betas in "
+    ".npy or text; or alphas-cumprod:FILE. betas:FILE insists that an unusual file holds betas. "
+    "sub-vp and unscaled wrap linear, or another as in unscaled:ddpm."
 )
 
 Schedule = Annotated[str | None, Option("--schedule", help=_SCHEDULE_HELP, show_default="linear")]

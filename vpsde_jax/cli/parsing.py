@@ -16,6 +16,7 @@ from .._schedules.diffusers.config import from_diffusers
 from .._schedules.diffusers.config_file import find_config
 from .._schedules.discrete import MAX_ENTRIES, Discrete
 from .._schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
+from .._schedules.processes import EDM, VE, RectifiedFlow, SubVP, Unscaled
 from .._stepping.exact import Exact
 from .._stepping.solvers import Solver
 from .number_files import parse_numbers, read_numbers
@@ -33,7 +34,12 @@ _SCHEDULES: dict[str, Callable[..., Schedule]] = {
     "cosine": Cosine,
     "sigmoid": Sigmoid,
     "ddpm": _ddpm,
+    "ve": VE,
+    "edm": EDM,
+    "rectified-flow": RectifiedFlow,
+    "flow": RectifiedFlow,
 }
+_WRAPPERS: dict[str, Callable[[Schedule], Schedule]] = {"sub-vp": SubVP, "unscaled": Unscaled}
 _SOLVERS = [
     "Euler",
     "Heun",
@@ -60,6 +66,8 @@ def parse_schedule(text: str | None) -> Schedule:
     """A name with optional parameters, or a path. A name wins; write ./linear for a file."""
     text = "linear" if text is None else text
     name, _, parameters = text.partition(":")
+    if (wrap := _look_up(name, _WRAPPERS)) is not None:
+        return wrap(parse_schedule(_wrapped(parameters)))
     if (known := _look_up(name, _SCHEDULES)) is not None:
         return _with_parameters(name, known, parameters)
     path = _schedule_path(text)
@@ -67,12 +75,18 @@ def parse_schedule(text: str | None) -> Schedule:
         return read_table(path, build)
     if not text or not os.path.exists(path):
         raise ValueError(
-            f"{text!r} is neither a file nor one of the schedules {', '.join(_SCHEDULES)}, "
-            "betas:FILE or alphas-cumprod:FILE."
+            f"{text!r} is neither a file nor one of the schedules "
+            f"{', '.join([*_SCHEDULES, *_WRAPPERS])}, betas:FILE or alphas-cumprod:FILE."
         )
     if path.is_dir() or path.suffix.lower() == ".json":
         return from_diffusers(path)
     return read_presumed_betas(path)
+
+
+def _wrapped(text: str) -> str:
+    """The schedule that follows a wrapper's name. Parameters alone, or nothing, are linear's."""
+    is_parameters = re.match(r"[\s\[]*($|[-+]?\.?\d|[\w-]+\s*=)", text)
+    return f"linear:{text}" if is_parameters and not os.path.exists(text) else text
 
 
 def _schedule_path(text: str) -> Path:
@@ -84,8 +98,10 @@ def files_read(schedules: list[str | None], arrays: list[str | None]) -> list[Pa
     """The files behind options that `parse_schedule` and `parse_array` have accepted."""
     paths = [Path(text).expanduser() for text in arrays if text and _is_file(text)]
     for text in filter(None, schedules):
-        name, _, _ = text.partition(":")
-        if _look_up(name, _SCHEDULES) is None:
+        name, _, rest = text.partition(":")
+        if _look_up(name, _WRAPPERS) is not None:
+            paths += files_read([_wrapped(rest)], [])
+        elif _look_up(name, _SCHEDULES) is None:
             paths.append(find_config(_schedule_path(text)))
     return paths
 
@@ -144,9 +160,8 @@ def _look_up(name: str, table: dict[str, Any]) -> Any:
 
 def _with_parameters(name: str, build: Callable[..., Schedule], text: str) -> Schedule:
     names = list(inspect.signature(build).parameters)
-    usage = ValueError(
-        f"{name} takes the numbers {', '.join(names)}, in order or as name=value, not {text!r}."
-    )
+    wanted = f"the numbers {', '.join(names)}, in order or as name=value" if names else "no numbers"
+    usage = ValueError(f"{name} takes {wanted}, not {text!r}.")
     values: dict[str, float] = {}
     for position, word in enumerate(split_list(re.sub(r"\s*=\s*", "=", text))):
         label, _, value = word.rpartition("=")

@@ -20,7 +20,11 @@ _SYMBOLS = {
     "alpha_bar": "ᾱ",
     "sigma": "σ",
     "log_snr": "log-SNR",
+    "diffusion": "g",
 }
+_VP_PANELS = ("beta", "alpha_bar", "log_snr")
+_OTHER_PANELS = ("alpha_bar", "sigma", "diffusion", "log_snr")
+_NO_GAP = "No gap is given: it is defined only between variance-preserving schedules."
 
 
 def schedule(
@@ -33,7 +37,7 @@ def schedule(
     plot: o.Plot = None,
     as_json: o.Json = False,
 ) -> None:
-    """Print a schedule's β, γ, α, ᾱ, σ and log-SNR, or compare two."""
+    """Print a schedule's β, γ, α, ᾱ, σ, log-SNR and g, or compare two."""
     import jax
 
     from .._core.formatting import format_table, json_ready
@@ -43,13 +47,15 @@ def schedule(
     with jax.enable_x64(True):
         schedules = [parse_schedule(name) for name in names]
         require_safe_outputs({"--plot": plot}, files_read([first, second], [ts]))
-        axes = output.new_figure(plot, 3)
+        all_preserve_variance = all(schedule.preserves_variance for schedule in schedules)
+        quantities = _VP_PANELS if all_preserve_variance else _OTHER_PANELS
+        axes = output.new_figure(plot, len(quantities))
         end = min(float(schedule.t_max) for schedule in schedules)
         times = [end * part for part in _FRACTIONS] if ts is None else parse_times(ts).tolist()
         tables = [_rows(schedule, times) for schedule in schedules]
-        gap = None if second is None else _gap(schedules)
+        gap = _gap(schedules) if second is not None and all_preserve_variance else None
         if plot is not None:
-            _draw(names, schedules, axes)
+            _draw(names, schedules, dict(zip(quantities, axes, strict=True)))
             output.save_figure(axes, plot)
 
     parts: list[str] = []
@@ -61,6 +67,9 @@ def schedule(
     if gap is not None:
         parts.append(str(gap))
         data["gap"] = dataclasses.asdict(gap)
+    elif second is not None:
+        parts.append(_NO_GAP)
+        data["gap"] = None
     output.show("\n\n".join(parts), json_ready(data), as_json)
 
 
@@ -82,8 +91,8 @@ def _gap(schedules: list["vp.Schedule"]) -> "vp.ddpm.Gap":
     return vp.ddpm.gap(table, other)
 
 
-def _draw(names: list[str], schedules: list["vp.Schedule"], axes: list[Any]) -> None:
+def _draw(names: list[str], schedules: list["vp.Schedule"], panels: dict[Any, Any]) -> None:
     labels = [Path(name).name or name for name in names]
     named = dict(zip(labels if len(set(labels)) == len(names) else names, schedules, strict=True))
-    for ax, quantity in zip(axes, ("beta", "alpha_bar", "log_snr"), strict=True):
-        vp.plot.schedules(named, quantity, ax)  # type: ignore[arg-type]
+    for quantity, ax in panels.items():
+        vp.plot.schedules(named, quantity, ax)
