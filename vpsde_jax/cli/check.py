@@ -25,6 +25,9 @@ def check(
     steps: Annotated[
         int | None, Option(help="Test sharply against a scheme with this many steps.")
     ] = None,
+    spacing: Annotated[
+        str | None, Option(help="Of that scheme's steps.", show_default="the file's, or uniform")
+    ] = None,
     solver: Annotated[
         str | None, Option(help="That scheme's solver.", show_default="the file's, or euler")
     ] = None,
@@ -37,7 +40,7 @@ def check(
 
     from .._files.sample_file import SampleFile
     from .._files.stored_run import read_run
-    from .parsing import parse_array, parse_schedule, parse_solver
+    from .parsing import parse_array, parse_schedule, parse_solver, parse_spacing, spaced_steps
 
     file = SampleFile(path)
 
@@ -51,17 +54,24 @@ def check(
     if start.size == 1:
         start = np.broadcast_to(start.item(), file.shape[2:])
     stored = read_run(file)
-    if stored is not None and (steps, solver) != (None, None):
+    if stored is not None and (steps, spacing, solver) != (None, None, None):
         steps, solver = stored.steps if steps is None else steps, solver or stored.solver
+        spacing = spacing or stored.spacing
+    process = stored.schedule if stored and schedule is None else parse_schedule(schedule)
+    grid = None
+    if steps is not None:
+        grid = spaced_steps(process, steps, parse_spacing(spacing or "uniform"), times)
+    elif spacing is not None:
+        raise ValueError("--spacing places a scheme's steps. Pass their number, with --steps.")
     with output.progress_bar("Reading") as progress:
         report = vp.verify.samples(
             file,
-            stored.schedule if stored and schedule is None else parse_schedule(schedule),
+            process,
             start,
             times,
             trajectories=trajectories or stored is not None,
             solver=None if solver is None else parse_solver(solver),
-            steps=steps,
+            steps=grid,
             tolerance=tolerance,
             false_alarm=false_alarm,
             progress=progress,

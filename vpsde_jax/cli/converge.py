@@ -27,6 +27,7 @@ def converge(
         ),
     ] = None,
     steps: Annotated[str, Option(help="Step counts.")] = "16,32,64,128,256,512,1024",
+    spacing: o.Spacing = "uniform",
     x0: o.X0 = None,
     t: Annotated[
         float | None, Option("--t", help="The end time.", show_default="the last usable")
@@ -50,10 +51,14 @@ def converge(
         parse_counts,
         parse_schedule,
         parse_solver,
+        parse_spacing,
+        spaced_steps,
         split_list,
     )
 
     process, counts = parse_schedule(schedule), parse_counts(steps)
+    end = None if t is None else [t]
+    grids = [spaced_steps(process, count, parse_spacing(spacing), end) for count in sorted(counts)]
     solver_names = solver_names or ["euler,heun,shark"]
     solvers = [parse_solver(name) for name in split_list(",".join(solver_names)) or [""]]
     start = 1.0 if x0 is None else parse_array(x0, "--x0")
@@ -70,7 +75,7 @@ def converge(
             progress(len(studies) * total + done, len(solvers) * total)
 
         for solver in solvers:
-            studies.append(measure(process, solver, counts, x0=start, t=t, progress=overall))
+            studies.append(measure(process, solver, grids, x0=start, t=t, progress=overall))
     if table is not None:
         rows = json_ready([row for study in studies for row in study.rows()])
         with whole_file(table) as partial, partial.open("w", newline="") as file:
@@ -79,9 +84,7 @@ def converge(
             writer.writerows(rows)
     if plot is not None:
         with output.progress_bar("Timing"):
-            seconds = [
-                vp.convergence.seconds(process, solver, sorted(counts), t=t) for solver in solvers
-            ]
+            seconds = [vp.convergence.seconds(process, solver, grids, t=t) for solver in solvers]
         vp.plot.convergence(studies, "strong", axes[0])
         vp.plot.convergence(studies, "weak", axes[1])
         vp.plot.cost(studies, seconds, "strong", axes[2])

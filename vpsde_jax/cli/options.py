@@ -25,7 +25,8 @@ Times = Annotated[
     ),
 ]
 Paths = Annotated[int, Option(help="How many paths.")]
-Steps = Annotated[int, Option(help="How many equal steps.")]
+Steps = Annotated[int, Option(help="How many steps.")]
+Spacing = Annotated[str, Option(help="Of the steps: uniform, quadratic, log-snr or karras.")]
 Solver = Annotated[str, Option(help="A diffrax solver, such as euler, heun or shark, or exact.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The seed of the key.")]
 Tolerance = Annotated[float, Option(help="The error allowed in the mean and the std, in σ.")]

@@ -5,18 +5,19 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import diffrax
 import numpy as np
 
-from .._core.inputs import as_count
-from .._schedules.base import Schedule
+from .._core.inputs import Numbers, as_count
+from .._schedules.base import Schedule, as_save_times
 from .._schedules.diffusers.config import from_diffusers
 from .._schedules.diffusers.config_file import find_config
 from .._schedules.discrete import MAX_ENTRIES, Discrete
 from .._schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
 from .._schedules.processes import EDM, VE, RectifiedFlow, SubVP, Unscaled
+from .._schedules.time_grid import Spacing, time_grid
 from .._stepping.exact import Exact
 from .._stepping.solvers import Solver
 from .number_files import parse_numbers, read_numbers
@@ -111,6 +112,23 @@ def parse_solver(name: str) -> Solver:
     if (solver := _look_up(name, solvers)) is None:
         raise ValueError(f"There is no solver named {name!r}. Choose from {', '.join(solvers)}.")
     return solver()
+
+
+def parse_spacing(name: str) -> Spacing:
+    spacings = {spacing: spacing for spacing in get_args(Spacing)}
+    if (spacing := _look_up(name, spacings)) is None:
+        raise ValueError(f"There is no spacing named {name!r}. Choose from {', '.join(spacings)}.")
+    return spacing
+
+
+def spaced_steps(
+    schedule: Schedule, count: int, spacing: Spacing, ts: Numbers | None
+) -> int | np.ndarray:
+    """What --steps and --spacing stand for: steps up to the last of `ts`, or the usual end."""
+    if spacing == "uniform":
+        return count
+    end = None if ts is None else float(as_save_times(schedule, ts, np.float64)[-1])
+    return count if end == 0 else time_grid(schedule, count, spacing, t_max=end)
 
 
 def parse_array(text: str, option: str) -> np.ndarray:

@@ -21,6 +21,7 @@ def simulate(
     ts: o.Times = None,
     paths: o.Paths = 65_536,
     steps: o.Steps = 1000,
+    spacing: o.Spacing = "uniform",
     solver: o.Solver = "euler",
     seed: o.Seed = 0,
     float64: o.Float64 = False,
@@ -37,7 +38,7 @@ def simulate(
     from ..verify._report import run_settings
     from .simulation import Simulation, precision
 
-    run = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed)
+    run = Simulation.parse(schedule, x0, ts, paths, steps, spacing, solver, seed)
     require_safe_outputs({"--output": path, "--plot": plot}, run.files)
     if path.exists() and not force:
         raise ValueError(f"{path} exists. Pass --force to replace it, or choose another --output.")
@@ -45,7 +46,7 @@ def simulate(
     with precision(float64), output.progress_bar("Simulating"):
         run.require_room_for_paths()
         samples = np.asarray(vp.simulate(run.schedule, run.x0, run.ts, **run.options))
-    settings = run_settings(seed=run.seed, steps=run.steps, solver=name_of(run.solver))
+    settings = run_settings(**run.typed_settings, steps=run.steps, solver=name_of(run.solver))
     with whole_file(path) as partial, partial.open("wb") as file:
         write_run(file, samples, run.ts, run.x0, run.schedule, settings)
     summary = {

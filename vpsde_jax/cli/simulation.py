@@ -1,6 +1,7 @@
 """The run that `vpsde verify` and `vpsde simulate` share."""
 
 import dataclasses
+import functools
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,19 @@ import vpsde_jax as vp
 from .._core.inputs import MAX_PATHS, as_count, float_dtype
 from .._core.memory import require_host_memory
 from .._kernel.simulate import prepare, run_plan
+from .._schedules.time_grid import Spacing
 from .._stepping.solvers import Solver
 from ..verify._forward import DEFAULT_X0
 from . import output
-from .parsing import files_read, parse_array, parse_schedule, parse_solver, parse_times
+from .parsing import (
+    files_read,
+    parse_array,
+    parse_schedule,
+    parse_solver,
+    parse_spacing,
+    parse_times,
+    spaced_steps,
+)
 
 _PLOTTED_PATHS = 65_536
 _PLOTTED_TIMES = 250
@@ -31,6 +41,7 @@ class Simulation:
     ts: np.ndarray
     paths: int
     steps: int
+    spacing: Spacing
     solver: Solver
     seed: int
     # The schedule as it was typed, since a table's repr cannot rebuild it.
@@ -45,6 +56,7 @@ class Simulation:
         ts: str | None,
         paths: int,
         steps: int,
+        spacing: str,
         solver: str,
         seed: int,
     ) -> "Simulation":
@@ -52,14 +64,36 @@ class Simulation:
         start = np.array(DEFAULT_X0) if x0 is None else parse_array(x0, "--x0").astype(float)
         times = vp.default_times(parsed) if ts is None else parse_times(ts)
         files = files_read([schedule], [x0, ts])
-        return cls(parsed, start, times, paths, steps, parse_solver(solver), seed, schedule, files)
+        return cls(
+            parsed,
+            start,
+            times,
+            paths,
+            steps,
+            parse_spacing(spacing),
+            parse_solver(solver),
+            seed,
+            schedule,
+            files,
+        )
+
+    @functools.cached_property
+    def grid(self) -> int | np.ndarray:
+        return spaced_steps(self.schedule, self.steps, self.spacing, self.ts)
+
+    @property
+    def typed_settings(self) -> dict[str, Any]:
+        """What the library sees only as a key and a grid."""
+        return {"seed": self.seed} | (
+            {} if self.spacing == "uniform" else {"spacing": self.spacing}
+        )
 
     @property
     def options(self) -> dict[str, Any]:
         return {
             "key": jax.random.key(self.seed),
             "paths": self.paths,
-            "steps": self.steps,
+            "steps": self.grid,
             "solver": self.solver,
         }
 
@@ -74,13 +108,20 @@ class Simulation:
 
     def draw(self, axes: list[Any], path: Path) -> None:
         """Plot a smaller run of the first coordinate that is saved at many times."""
-        nodes = np.unique(np.linspace(0, self.steps, _PLOTTED_TIMES + 1).round())
-        ts, x0 = nodes / self.steps * self.ts[-1], self.x0.flat[0]
-        plan = prepare(self.schedule, x0, ts, self.steps, self.solver, stable_only=False)
+        ts, x0 = self._plotted_times(), self.x0.flat[0]
+        plan = prepare(self.schedule, x0, ts, self.grid, self.solver, stable_only=False)
         samples = run_plan(plan, jax.random.key(self.seed), min(self.paths, _PLOTTED_PATHS))
         vp.plot.paths(samples, self.schedule, x0, ts, axes[0])
         vp.plot.moments(samples, self.schedule, x0, ts, axes[1])
         output.save_figure(axes, path)
+
+    def _plotted_times(self) -> np.ndarray:
+        """Evenly spread, and on the grid, since a save between its times would split a step."""
+        if isinstance(self.grid, int):
+            nodes = np.unique(np.linspace(0, self.steps, _PLOTTED_TIMES + 1).round())
+            return nodes / self.steps * self.ts[-1]
+        even = np.linspace(0, self.grid[-1], _PLOTTED_TIMES + 1)
+        return np.unique(self.grid[np.searchsorted(self.grid, even)])
 
 
 def precision(float64: bool) -> AbstractContextManager[Any]:

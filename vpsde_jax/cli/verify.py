@@ -15,6 +15,7 @@ def verify(
     ts: o.Times = None,
     paths: o.Paths = 65_536,
     steps: o.Steps = 1000,
+    spacing: o.Spacing = "uniform",
     solver: o.Solver = "euler",
     seed: o.Seed = 0,
     tolerance: o.Tolerance = 0.05,
@@ -26,7 +27,7 @@ def verify(
     """Simulate the SDE and judge its moments against the closed form."""
     from .simulation import Simulation, precision
 
-    run = Simulation.parse(schedule, x0, ts, paths, steps, solver, seed)
+    run = Simulation.parse(schedule, x0, ts, paths, steps, spacing, solver, seed)
     require_safe_outputs({"--plot": plot}, run.files)
     axes = output.new_figure(plot, 2)
     with precision(float64), output.progress_bar("Simulating") as progress:
@@ -42,5 +43,5 @@ def verify(
     if plot is not None:
         with precision(float64):
             run.draw(axes, plot)
-    typed = {"seed": run.seed} | ({"source": run.source} if run.source else {})
+    typed = run.typed_settings | ({"source": run.source} if run.source else {})
     statuses.finish(dataclasses.replace(report, settings=typed | report.settings), as_json)
