@@ -16,8 +16,6 @@ from .._core.file_formats import naming_other_formats
 from .._core.inputs import require_real
 from .._core.memory import require_host_memory
 
-_MOST_SMALL_NUMBERS = 2**26
-
 
 class SampleFile:
     """An .npz file holds them as `samples` or as its only array besides `ts` and `x0`."""
@@ -44,20 +42,16 @@ class SampleFile:
         require_real(self.dtype, str(path))
 
     def extra(self, name: str) -> np.ndarray | None:
-        """A small array stored beside the samples."""
+        """An array stored beside the samples."""
         if self._member is None or name not in self._members:
             return None
         with self._explained(), self._open(self._members[name]) as file:
-            shape, _, dtype = _read_header(file)
-            if math.prod(shape) * dtype.itemsize > 8 * _MOST_SMALL_NUMBERS:
-                raise ValueError(f"its {name} is too large, with shape {shape}")
-            file.seek(0)
-            return npy.read_array(file, allow_pickle=False)
+            return _read_whole(file, f"its {name}")
 
     def whole(self) -> np.ndarray:
         """The array, all at once."""
         with self._explained(), self._open(self._member) as file:
-            return npy.read_array(file, allow_pickle=False)
+            return _read_whole(file, "its array")
 
     def chunks(self, paths: int) -> Iterator[np.ndarray]:
         """The samples, `paths` at a time."""
@@ -107,6 +101,15 @@ class SampleFile:
         # zipfile raises RuntimeError for a password, or a compression method that it lacks.
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"Cannot read {self.path}: {error}. {remedy}") from error
+
+
+def _read_whole(file: IO[bytes], name: str) -> np.ndarray:
+    shape, _, dtype = _read_header(file)
+    # Whoever reads it goes on to make a copy in float64.
+    size = math.prod(shape) * (dtype.itemsize + np.dtype(float).itemsize)
+    require_host_memory(f"{name}, of shape {shape},", size, "Use fewer rows")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)
 
 
 def _require_one_array(stored_bytes: int, array_bytes: int) -> None:

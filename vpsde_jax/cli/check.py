@@ -17,7 +17,12 @@ def check(
         Argument(metavar="FILE", help="Samples of shape (paths, times, ...), in .npy or .npz."),
     ],
     schedule: o.Schedule = None,
-    x0: o.X0 = None,
+    x0: Annotated[
+        str | None,
+        Option(
+            "--x0", help="The start, or one row for each path: numbers, or a .npy or text file."
+        ),
+    ] = None,
     ts: o.Times = None,
     trajectories: Annotated[
         bool, Option("--trajectories", help="Each row is one path through time.")
@@ -40,12 +45,13 @@ def check(
 
     from .._files.sample_file import SampleFile
     from .._files.stored_run import read_run
+    from .number_files import read_data_set
     from .parsing import parse_array, parse_schedule, parse_solver, parse_spacing, spaced_steps
 
     file = SampleFile(path)
 
     def given_or_stored(text: str | None, name: str) -> np.ndarray:
-        values = file.extra(name) if text is None else parse_array(text, f"--{name}")
+        values = file.extra(name) if text is None else parse_array(text, f"--{name}", read_data_set)
         if values is None:
             raise ValueError(f"{path} does not hold the {name} of its samples. Pass --{name}.")
         return values

@@ -33,6 +33,11 @@ def read_numbers(path: Path) -> np.ndarray:
             raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8, or as .npy.") from None
 
 
+def read_data_set(path: Path) -> np.ndarray:
+    """As `read_numbers`, but a .npy file may be as large as memory allows."""
+    return SampleFile(path).whole() if path.suffix.lower() == ".npy" else read_numbers(path)
+
+
 def parse_numbers(text: str, source: str) -> np.ndarray:
     """One row, one column or one bracketed list, with # comments."""
     text = re.sub(_COMMENT, "#", text)

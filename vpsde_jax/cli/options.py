@@ -24,7 +24,8 @@ Times = Annotated[
         show_default="from the schedule",
     ),
 ]
-Paths = Annotated[int, Option(help="How many paths.")]
+DEFAULT_PATHS = 65_536
+Paths = Annotated[int | None, Option(help="How many paths.", show_default=str(DEFAULT_PATHS))]
 Steps = Annotated[int, Option(help="How many steps.")]
 Spacing = Annotated[str, Option(help="Of the steps: uniform, quadratic, log-snr or karras.")]
 Solver = Annotated[str, Option(help="A diffrax solver, such as euler, heun or shark, or exact.")]

@@ -131,7 +131,9 @@ def spaced_steps(
     return count if end == 0 else time_grid(schedule, count, spacing, t_max=end)
 
 
-def parse_array(text: str, option: str) -> np.ndarray:
+def parse_array(
+    text: str, option: str, read: Callable[[Path], np.ndarray] = read_numbers
+) -> np.ndarray:
     """One number, a list of numbers, or a file of them."""
     try:
         return np.squeeze(parse_numbers(text, "it"))
@@ -141,7 +143,7 @@ def parse_array(text: str, option: str) -> np.ndarray:
                 f"{option} takes numbers such as 0.1,0.5 or a file. There is no file {text!r}, "
                 f"and as numbers, {error}"
             ) from None
-    return read_numbers(Path(text).expanduser())
+    return read(Path(text).expanduser())
 
 
 def parse_times(text: str) -> np.ndarray:

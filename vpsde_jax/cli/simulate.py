@@ -11,15 +11,19 @@ from . import options as o
 from . import output
 from .output_files import require_safe_outputs, whole_file
 
+_Output = Annotated[Path, Option("--output", "--out", "-o", help="The .npz file to write.")]
+_Data = Annotated[
+    Path | None, Option(help="Start one path from each row of this .npy or text file.")
+]
+
 
 def simulate(
-    path: Annotated[Path, Option("--output", "--out", "-o", help="The .npz file to write.")] = Path(
-        "paths.npz"
-    ),
+    path: _Output = Path("paths.npz"),
     schedule: o.Schedule = None,
     x0: o.X0 = None,
+    data: _Data = None,
     ts: o.Times = None,
-    paths: o.Paths = 65_536,
+    paths: o.Paths = None,
     steps: o.Steps = 1000,
     spacing: o.Spacing = "uniform",
     solver: o.Solver = "euler",
@@ -39,6 +43,12 @@ def simulate(
     from .simulation import Simulation, precision
 
     run = Simulation.parse(schedule, x0, ts, paths, steps, spacing, solver, seed)
+    if data is not None:
+        if (x0, paths) != (None, None):
+            raise ValueError(
+                "--data gives the starts and their number. Leave out --x0 and --paths."
+            )
+        run = run.from_rows_of(data.expanduser())
     require_safe_outputs({"--output": path, "--plot": plot}, run.files)
     if path.exists() and not force:
         raise ValueError(f"{path} exists. Pass --force to replace it, or choose another --output.")

@@ -18,6 +18,8 @@ from .._schedules.time_grid import Spacing
 from .._stepping.solvers import Solver
 from ..verify._forward import DEFAULT_X0
 from . import output
+from .number_files import read_data_set
+from .options import DEFAULT_PATHS
 from .parsing import (
     files_read,
     parse_array,
@@ -39,7 +41,8 @@ class Simulation:
     schedule: vp.Schedule
     x0: np.ndarray
     ts: np.ndarray
-    paths: int
+    # None for one path from each row of x0.
+    paths: int | None
     steps: int
     spacing: Spacing
     solver: Solver
@@ -54,7 +57,7 @@ class Simulation:
         schedule: str | None,
         x0: str | None,
         ts: str | None,
-        paths: int,
+        paths: int | None,
         steps: int,
         spacing: str,
         solver: str,
@@ -63,6 +66,7 @@ class Simulation:
         parsed = parse_schedule(schedule)
         start = np.array(DEFAULT_X0) if x0 is None else parse_array(x0, "--x0").astype(float)
         times = vp.default_times(parsed) if ts is None else parse_times(ts)
+        paths = DEFAULT_PATHS if paths is None else paths
         files = files_read([schedule], [x0, ts])
         return cls(
             parsed,
@@ -75,6 +79,14 @@ class Simulation:
             seed,
             schedule,
             files,
+        )
+
+    def from_rows_of(self, path: Path) -> "Simulation":
+        data = read_data_set(path)
+        if not data.ndim or not data.size:
+            raise ValueError(f"{path} has shape {data.shape}. --data needs one start in each row.")
+        return dataclasses.replace(
+            self, x0=data.astype(float), paths=None, files=[*self.files, path]
         )
 
     @functools.cached_property
@@ -99,18 +111,28 @@ class Simulation:
 
     def require_room_for_paths(self) -> None:
         """The paths are written from the host's memory, whichever device makes them."""
-        held = as_count(self.paths, "paths", MAX_PATHS) + _WORKING_PATHS
+        if self.paths is None:
+            paths, state, fewer = len(self.x0), self.x0[0], "rows"
+            # The noise is made first, and each row's share is added to it in a second array.
+            held = 2 * paths + _WORKING_PATHS
+        else:
+            paths, state, fewer = as_count(self.paths, "paths", MAX_PATHS), self.x0, "--paths"
+            held = paths + _WORKING_PATHS
         require_host_memory(
-            f"Keeping {self.paths:,} paths of shape {(self.ts.size, *self.x0.shape)}",
-            held * self.ts.size * self.x0.size * float_dtype(self.x0).itemsize,
-            "Use fewer --paths or --ts, or `vpsde verify`, which keeps no paths.",
+            f"Keeping {paths:,} paths of shape {(self.ts.size, *state.shape)}",
+            held * self.ts.size * state.size * float_dtype(self.x0).itemsize,
+            f"Use fewer {fewer} or --ts, or `vpsde verify`, which keeps no paths.",
         )
 
     def draw(self, axes: list[Any], path: Path) -> None:
         """Plot a smaller run of the first coordinate that is saved at many times."""
-        ts, x0 = self._plotted_times(), self.x0.flat[0]
-        plan = prepare(self.schedule, x0, ts, self.grid, self.solver, stable_only=False)
-        samples = run_plan(plan, jax.random.key(self.seed), min(self.paths, _PLOTTED_PATHS))
+        ts, from_rows = self._plotted_times(), self.paths is None
+        paths = min(self.paths or len(self.x0), _PLOTTED_PATHS)
+        x0 = self.x0[:paths].reshape(paths, -1)[:, 0] if from_rows else self.x0.flat[0]
+        plan = prepare(
+            self.schedule, x0, ts, self.grid, self.solver, from_rows=from_rows, stable_only=False
+        )
+        samples = run_plan(plan, jax.random.key(self.seed), paths)
         vp.plot.paths(samples, self.schedule, x0, ts, axes[0])
         vp.plot.moments(samples, self.schedule, x0, ts, axes[1])
         output.save_figure(axes, path)

@@ -13,7 +13,7 @@ def verify(
     schedule: o.Schedule = None,
     x0: o.X0 = None,
     ts: o.Times = None,
-    paths: o.Paths = 65_536,
+    paths: o.Paths = None,
     steps: o.Steps = 1000,
     spacing: o.Spacing = "uniform",
     solver: o.Solver = "euler",
