@@ -9,7 +9,7 @@ import numpy as np
 from ._core.inputs import Numbers
 from ._schedules.base import Schedule
 from .convergence._study import Study
-from .verify._comparison import require_sample_shape
+from .verify._comparison import has_own_starts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -192,16 +192,15 @@ def _legend_above_data(ax: "Axes", columns: int) -> None:
     """No corner is free of data for every process, so add a strip at the top."""
     scale = ax.yaxis.get_transform()
     bottom, top = scale.transform(np.array(ax.get_ylim()))
-    ax.set_ylim(scale.inverted().transform(np.array([bottom, top + 0.18 * (top - bottom)])))
+    ax.set_ylim(*scale.inverted().transform(np.array([bottom, top + 0.18 * (top - bottom)])))
     ax.legend(loc="upper center", ncols=columns, fontsize="small")
 
 
 def _first_coordinate(samples: Numbers, x0: Numbers, ts: Numbers) -> tuple[np.ndarray, np.ndarray]:
     """That of the samples, and that of the one start or of each path's."""
     values, starts = np.asarray(samples), np.asarray(x0)
-    has_rows = starts.ndim == values.ndim - 1 and starts.shape[:1] == values.shape[:1]
-    starts = starts if has_rows else starts[None]
-    require_sample_shape(values.shape, np.size(ts), starts.shape[1:])
+    if not has_own_starts(values.shape, np.size(ts), starts.shape):
+        starts = starts[None]
     return values.reshape(*values.shape[:2], -1)[:, :, 0], starts.reshape(len(starts), -1)[:, 0]
 
 
