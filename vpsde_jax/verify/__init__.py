@@ -1,7 +1,7 @@
 """Whether a simulation, a set of samples, a noising function or a sampler follows the exact law."""
 
 from ._comparison import Comparison, compare
-from ._formulas.add_noise import noising
+from ._formulas.verdict import formula, noising
 from ._forward import moments, samples
 from ._report import Report
 from ._samplers.exact_model import ExactModel
@@ -12,6 +12,7 @@ __all__ = [
     "ExactModel",
     "Report",
     "compare",
+    "formula",
     "moments",
     "noising",
     "sampler",

@@ -31,7 +31,7 @@ def call_on_each(
     """The result for each set of named arguments, shaped like the first argument."""
     calls = [_call(function, arguments) for arguments in batches]
     for returned, values in calls:
-        if not _identical(_as_float32(returned), values):
+        if not _identical(as_float32(returned), values):
             raise Fault(
                 "in-place", "a later call overwrites the array that it returns. Return a new one"
             )
@@ -46,7 +46,7 @@ def _call(
     lent = {name: array.copy() for name, array in arguments.items()}
     try:
         returned = function(*lent.values())
-        values = _as_float32(returned).copy()
+        values = as_float32(returned).copy()
     except MemoryError:
         raise  # This says nothing about the function.
     except Exception as error:
@@ -62,7 +62,7 @@ def _call(
     return returned, values
 
 
-def _as_float32(tensor: Any) -> np.ndarray:
+def as_float32(tensor: Any) -> np.ndarray:
     """The values of a tensor of any framework, device and precision. They may share its memory."""
     if isinstance(tensor, tuple):
         raise TypeError(f"the result is a tuple of {len(tensor)}")

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ..._core.inputs import first_index
-from .calls import Fault, call_on_each
+from .calls import Fault, NoResult, as_float32, call_on_each
 from .reference import Coefficients
 
 Shape = tuple[int, ...]
@@ -41,6 +41,27 @@ class LinearFunction:
     function: Callable[..., Any]
     arrays: tuple[str, ...]  # Their names.
     labels: np.ndarray  # The probed times in rising order, as the function is given them.
+    cancellation: np.ndarray  # At each, the error that a difference may add to any factor.
+
+    @classmethod
+    def of_time_alone(cls, function: Callable[..., Any], labels: np.ndarray) -> "LinearFunction":
+        """`function(t)`, as the factor on a vector. It may keep axes of length 1, to broadcast."""
+
+        def flat(t: np.ndarray) -> np.ndarray:
+            values = as_float32(function(t))
+            return values.reshape(t.shape) if values.size == t.size else values
+
+        try:
+            # Times away from the ends, so that a failure is not theirs.
+            call_on_each(flat, [{"t": labels[np.arange(1, 4) * len(labels) // 5]}])
+        except NoResult as refusal:
+            raise ValueError(
+                f"With given=(), fn(t) must return one number for each t, but {refusal.diagnosis}. "
+                "Wrap it if it takes one t at a time, or does not take NumPy arrays."
+            ) from refusal.__cause__
+        except Fault:
+            pass  # The probe finds it again, and makes it a verdict.
+        return cls(lambda array, t: array * flat(t), ("1",), labels, np.zeros(len(labels)))
 
     def measure(self, batch: Batch) -> Measurement:
         """Read the coefficients from unit inputs, and try them on every coordinate."""
@@ -52,9 +73,12 @@ class LinearFunction:
         # A time at which nothing is finite has bad coefficients, which the caller reports.
         undefined = ~np.isfinite(coefficients).all(axis=0) & ~np.isfinite(residual[:, 0])
         magnitude = np.full_like(residual, _SMALL)
+        # Cancellation enters twice: in the coefficients, and in the result.
+        lost = 2 * self.cancellation[batch.times, None] / FLOAT32_ERROR
+        floor = (_SMALL + lost).astype(np.float32)
         for factor, array in zip(coefficients[:, :, None], inputs, strict=True):
             residual -= factor * array.reshape(size, -1)
-            magnitude += (np.abs(factor) + _SMALL) * np.abs(array.reshape(size, -1))
+            magnitude += (np.abs(factor) + floor) * np.abs(array.reshape(size, -1))
         errors = np.nan_to_num((np.abs(residual) / magnitude).max(axis=1), nan=np.inf)
         errors[undefined] = 0
         worst = int(errors.argmax())
@@ -104,9 +128,7 @@ class LinearFunction:
         return np.issubdtype(self.labels.dtype, np.integer)
 
     def place(self, time: int) -> str:
-        """A probed time, in words."""
-        label = self.labels[time]
-        return f"index {label}" if self.takes_indices else f"t = {label:.7g}"
+        return place_of(self.labels[time])
 
     def _responses(self, batch: Batch) -> tuple[list[np.ndarray], np.ndarray, list[np.ndarray]]:
         """Random inputs, the result for them, and the result for each array at 1 alone."""
@@ -123,6 +145,11 @@ class LinearFunction:
             [dict(zip(self.arrays, arrays, strict=True), t=t) for arrays in (inputs, *units)],
         )
         return inputs, result, unit_results
+
+
+def place_of(label: Any) -> str:
+    """A probed time, in words."""
+    return f"index {label}" if isinstance(label, np.integer) else f"t = {label:.7g}"
 
 
 @functools.cache

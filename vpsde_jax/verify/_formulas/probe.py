@@ -8,7 +8,6 @@ import numpy as np
 
 from ..._core.inputs import as_count, first_index
 from ..._schedules.base import Schedule
-from ..._schedules.discrete import Discrete
 from .calls import Fault, NoResult
 from .linear_function import FLOAT32_ERROR, HALF_ERROR, Batch, LinearFunction, Measurement, Shape
 from .reference import Coefficients, Reference
@@ -26,8 +25,9 @@ _IRREGULAR_TIMES = 20_000  # No gap between them is wider than 1e-4 of the range
 
 def probed_times(schedule: Schedule) -> tuple[np.ndarray, np.ndarray]:
     """The times in float64, and as a function is given them: indices, or float32."""
-    if isinstance(schedule, Discrete):
-        return schedule.times, np.arange(len(schedule.times))
+    if schedule.entries is not None:
+        indices = np.arange(schedule.entries)
+        return (indices + 1) / schedule.entries, indices
     # A lookup table is right on its own grid, so most times are off every grid.
     jitter = np.random.default_rng(0).random(_IRREGULAR_TIMES)
     irregular = (np.arange(_IRREGULAR_TIMES) + jitter) / _IRREGULAR_TIMES

@@ -1,0 +1,182 @@
+"""Judge a formula, such as `add_noise`, by calling it on known inputs, with no sampling."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._core.formatting import Row
+from ..._core.inputs import first_index
+from ..._schedules.base import Schedule, as_schedule
+from .._report import Report, run_settings
+from .calls import Fault
+from .diagnosis import diagnose, rounded_betas
+from .levels import levels_at
+from .linear_function import LinearFunction, place_of
+from .probe import Probe, as_shape, probed_times
+from .quantities import NOISING, Formula, Given, Returned, as_formula
+from .reference import Coefficients, Reference
+
+AddNoise = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
+
+_ROWS = 6  # Times shown across the range, besides the worst and the first that are wrong.
+
+
+def noising(
+    add_noise: AddNoise, schedule: Schedule, *, shape: Sequence[int] | None = None
+) -> Report:
+    """Check that `add_noise(x0, noise, t)` is α(t)·x0 + σ(t)·noise, to float32 rounding.
+
+    It is called with NumPy arrays of shapes (B, *shape), (B, *shape) and (B,), and must leave them
+    unchanged. For a table, t holds integer indices, and all are tried. Otherwise it holds float32
+    times from 0 to `t_max`, both included. Any at which σ is infinite are left out.
+
+    `shape` is one example's. By default it is the first of a vector, an image, a sequence and a
+    video that `add_noise` maps to itself. The verdict holds for that shape.
+    """
+    return formula(add_noise, schedule, given=("x0", "noise"), returns="xt", shape=shape)
+
+
+def formula(
+    fn: Callable[..., Any],
+    schedule: Schedule,
+    *,
+    given: Sequence[Given],
+    returns: Returned,
+    shape: Sequence[int] | None = None,
+) -> Report:
+    """Check that `fn(*given, t)` is the quantity `returns`, to float32 rounding.
+
+    `given` names one or two of "x0", "noise", "xt", "velocity" and "score". `returns` is another,
+    or a table's "posterior_mean" from index k to k - 1. With `given=()`, `fn(t)` gives one number
+    for each t: the "snr", or a table's "posterior_variance".
+
+    The calls and `shape` are as for `noising`. Times at which the formula is infinite or undefined
+    are left out.
+    """
+    due, schedule = as_formula(given, returns), as_schedule(schedule)
+    _require_possible(due, schedule, shape)
+    shape = None if shape is None else as_shape(shape)
+    times, labels = probed_times(schedule)
+    with np.errstate(all="ignore"):
+        levels = levels_at(schedule, times)
+        true = due.reference(levels)
+        probed, left_out = np.flatnonzero(true.defined), labels[~true.defined]
+        if not probed.size:
+            raise _undetermined(due, schedule)
+        true, labels = true.take(probed), labels[probed]
+        if due.given:
+            linear = LinearFunction(fn, due.given, labels, due.cancellation(levels)[probed])
+        else:
+            linear, shape = LinearFunction.of_time_alone(fn, labels), ()
+        probe = Probe(linear, true, shape)
+        rows: list[Row] = []
+        fault = None
+        try:
+            observed = probe.coefficients()
+        except Fault as raised:
+            fault = raised
+        else:
+            rows = _rows(observed, true, due, labels)
+            if (mistake := rounded_betas(observed, due, schedule)) is not None:
+                fault = Fault("coefficients", mistake)
+            elif true.misfit(observed).max() > 1:
+                mistake = diagnose(observed, due, schedule, times, probed)
+                fault = _wrong_coefficients(observed, true, due, labels, mistake)
+
+    settings = run_settings(
+        schedule=repr(schedule),
+        **({} if due == NOISING else due._asdict()),
+        shape=probe.shape if due.given else None,
+        times_probed=len(probed),
+        times_left_out=len(left_out) or None,
+    )
+    if fault is None:
+        message = _pass_message(due, len(probed), probe.shape, chosen=shape is None)
+        return Report("pass", message + _on_left_out(left_out), rows, settings)
+    examples = f" The examples have shape {probe.shape}." if due.given else ""
+    message = f"{fault.diagnosis}.{fault.detail}{examples}{_on_left_out(left_out)}"
+    return Report("fail", message, rows, settings, cause=fault.cause, diagnosis=fault.diagnosis)
+
+
+def _require_possible(due: Formula, schedule: Schedule, shape: Sequence[int] | None) -> None:
+    if due.returns.startswith("posterior") and schedule.entries is None:
+        raise ValueError(
+            f"{due.returns} is that of a table's step from index k to k - 1, and {schedule} is not "
+            "a table. Pass Discrete(betas), or ddpm.discretize(schedule, steps)."
+        )
+    if not due.given and shape is not None:
+        raise ValueError(f"With given=(), fn(t) takes no examples. Leave out shape={shape}.")
+
+
+def _undetermined(due: Formula, schedule: Schedule) -> ValueError:
+    return ValueError(
+        f"On {schedule}, there is no time at which given={due.given} determines a finite "
+        f'{due.returns}. Give two arrays that are not multiples of each other, such as "xt" and '
+        '"noise".'
+    )
+
+
+def _wrong_coefficients(
+    observed: Coefficients, true: Reference, due: Formula, labels: np.ndarray, mistake: str | None
+) -> Fault:
+    if not (finite := np.isfinite(observed).all(axis=0)).all():
+        symptom = f"the result is NaN or infinite at {place_of(labels[first_index(~finite)])}"
+        return Fault("non-finite", f"{mistake}; and {symptom}" if mistake else symptom)
+    misfit = true.misfit(observed).max(axis=0)
+    where, values = f"worst at {place_of(labels[misfit.argmax()])}", ""
+    if not due.given:
+        pairs = (
+            f"{observed[0, i]:.6g} for {true.exact[0, i]:.6g} at {place_of(labels[i])}"
+            for i in _first_wrong(misfit)
+        )
+        values = f" It gives {', and '.join(pairs)}."
+    if mistake is None:
+        return Fault("coefficients", f"no known mistake fits, and it is {where}", values)
+    return Fault("coefficients", mistake, f" It is {where}.{values}")
+
+
+def _first_wrong(misfit: np.ndarray) -> np.ndarray:
+    """Two times, since a table's first entry is often a special case."""
+    return np.flatnonzero(misfit > 1)[:2]
+
+
+def _pass_message(due: Formula, times: int, shape: tuple[int, ...] | None, chosen: bool) -> str:
+    if due == NOISING:
+        claim = f"add_noise is α·x0 + σ·noise on examples of shape {shape},"
+    elif due.given:
+        claim = (
+            f"fn gives {due.returns} from {' and '.join(due.given)} on examples of shape {shape},"
+        )
+    else:
+        claim = f"fn(t) is the {due.returns}"
+    advice = " If yours have another shape, pass it as shape=." if chosen else ""
+    return f"{claim} at all {times:,} times probed, to float32 rounding.{advice}"
+
+
+def _on_left_out(labels: np.ndarray) -> str:
+    if not labels.size:
+        return ""
+    which = f"{place_of(labels[0])} is"
+    if len(labels) > 1:
+        first, last = place_of(labels[0]), place_of(labels[-1])
+        which = f"{len(labels):,} times, the first {first} and the last {last}, are"
+    return f" Where the formula is infinite or undefined, to float32 rounding, {which} left out."
+
+
+def _rows(observed: Coefficients, true: Reference, due: Formula, labels: np.ndarray) -> list[Row]:
+    misfit = true.misfit(observed).max(axis=0)
+    shown = np.union1d(np.linspace(0, len(labels) - 1, _ROWS).round().astype(int), misfit.argmax())
+    if due == NOISING:
+        columns = [("alpha", "x0_factor"), ("sigma", "noise_factor")]
+    elif due.given:
+        columns = [(f"{name}_due", f"{name}_factor") for name in due.given]
+    else:
+        columns, shown = [(due.returns, "observed")], np.union1d(shown, _first_wrong(misfit))
+    rows = []
+    for i in shown:
+        row = {"t": labels[i].item()}
+        for array, (exact, found) in enumerate(columns):
+            row |= {exact: true.exact[array, i], found: observed[array, i]}
+        rows.append(row)
+    return rows
