@@ -49,6 +49,7 @@ TEXTBOOK = [
         lambda t: ((1 - BEFORE) / (1 - BAR) * (1 - BAR / BEFORE))[t].clip(1e-20),
     ),
     ("-> snr", lambda t: BAR[t] / (1 - BAR[t])),
+    ("-> snr", lambda t: 1 / (1 - BAR[t]) - 1),
 ]
 
 

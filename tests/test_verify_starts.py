@@ -69,6 +69,19 @@ def test_a_tolerated_slope_does_not_make_correlated_data_look_like_shared_noise(
     vp.verify.samples(noised(x0, noise, ALPHA + 0.03 * SIGMA), LINEAR, x0, TS).assert_passed()
 
 
+def test_the_false_alarm_rate_holds_with_no_tolerance_to_hide_in(rng):
+    def fails():
+        x0, noise = draw(rng, (50, 2))
+        x0 = np.exp(x0 + x0[:, :1])
+        report = vp.verify.samples(
+            noised(x0, noise), LINEAR, x0, TS, tolerance=1e-6, false_alarm=0.1
+        )
+        return report.verdict == "fail"
+
+    # At a rate of 0.1, 200 runs give more than 43 failures once in a million.
+    assert sum(fails() for _ in range(200)) <= 43
+
+
 @pytest.mark.parametrize("steps", [None, 1000])
 def test_simulated_data_passes_also_from_a_file(rng, key, tmp_path, steps):
     data, ts = rng.choice(np.float32([-1, 0.3, 1]), (1500, 2, 16, 16)), [0.0, 0.1, 1.0]

@@ -16,6 +16,7 @@ Meaning = Callable[[Levels], Sequence[Any]]
 
 NUMBERS = ("posterior_variance", "snr")
 _MOST_CANCELLATION = 1e-3  # Code that loses more than this to cancellation is at fault.
+_NEGLIGIBLE = 1e-15  # Code may keep a variance of 0 just above it, to take its logarithm.
 
 
 def posterior_weights(at: Levels) -> tuple[Rounded, Rounded]:
@@ -71,7 +72,10 @@ class Formula(NamedTuple):
 
     def reference(self, at: Levels, factors: Sequence[Rounded] | None = None) -> Reference:
         """What a function should give, by default for this formula's own factors."""
-        return Reference.of(self.factors(at) if factors is None else factors, self.cancellation(at))
+        factors = self.factors(at) if factors is None else factors
+        # The SNR is often written 1/(1 - ᾱ) - 1, whose error is absolute.
+        absolute = 2 * EPS if self.returns == "snr" else _NEGLIGIBLE
+        return Reference.of(factors, self.cancellation(at), absolute)
 
     def cancellation(self, at: Levels) -> np.ndarray:
         """The error of going from x_t by way of x₀ or the noise, which divides by α or σ."""

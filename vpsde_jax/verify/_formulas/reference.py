@@ -12,7 +12,6 @@ from .levels import Rounded
 Coefficients = Float[np.ndarray, "arrays times"]
 
 _LAST_OPERATIONS = 4e-7  # A root, a product and a sum, after ᾱ is known.
-_NEGLIGIBLE = 1e-15  # Code may keep a variance of 0 just above it, to take its logarithm.
 
 
 class Reference(NamedTuple):
@@ -24,14 +23,15 @@ class Reference(NamedTuple):
 
     @classmethod
     def of(
-        cls, factors: Sequence[Rounded], cancellation: Float[np.ndarray, " times"]
+        cls, factors: Sequence[Rounded], cancellation: Float[np.ndarray, " times"], absolute: float
     ) -> "Reference":
+        """The range of the `factors`, widened by a relative error and an absolute one."""
         exact = np.stack([factor[0, 0, 0] for factor in factors])
         low = np.stack([factor.min(axis=(0, 1, 2)) for factor in factors])
         high = np.stack([factor.max(axis=(0, 1, 2)) for factor in factors])
         # A small factor beside a larger one may be a difference, so it gets that one's error.
         scale = np.maximum(np.abs(exact), np.minimum(np.abs(exact).max(axis=0), 1))
-        slack = (_LAST_OPERATIONS + cancellation) * scale + _NEGLIGIBLE
+        slack = (_LAST_OPERATIONS + cancellation) * scale + absolute
         return cls(exact, low - slack, high + slack)
 
     @property
