@@ -12,7 +12,10 @@ from ..._schedules.processes import EDM, VE, RectifiedFlow, SubVP, Unscaled
 # Up to three numbers are rounded independently, so each has an axis: exact, too high, too low.
 # A value that does not depend on one has length 1 there.
 Rounded = Float[np.ndarray, "#3 #3 #3 times"]
-_FIRST, _SECOND, _THIRD = (np.moveaxis([[[[0]]], [[[1]]], [[[-1]]]], 0, axis) for axis in range(3))
+_SIDES = np.array([0, 1, -1])
+_FIRST = _SIDES.reshape(3, 1, 1, 1)
+_SECOND = _SIDES.reshape(1, 3, 1, 1)
+_THIRD = _SIDES.reshape(1, 1, 3, 1)
 
 EPS = float(np.finfo(np.float32).eps)
 _FEW = 4 * EPS  # The relative error of a few operations.

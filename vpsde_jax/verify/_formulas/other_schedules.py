@@ -12,6 +12,7 @@ from .levels import Levels, derived, from_alpha_bar, levels_at
 
 Named = Iterator[tuple[str, Levels]]
 
+_FLOW = RectifiedFlow()  # type: ignore[call-arg]  # mypy takes its t_max for an argument.
 _REVERSAL = "time reversed: the most noise comes first"
 _SCALED = "scaled-linear for linear: √β is spaced evenly, where β should be"
 _LINEAR = "linear for scaled-linear: β is spaced evenly, where √β should be"
@@ -50,10 +51,10 @@ def conventions(schedule: Schedule, times: np.ndarray) -> Named:
     name = "the sub-VP convention, with σ = 1 - ᾱ: if that is meant, pass SubVP(schedule)"
     yield name, levels_at(SubVP(schedule), times)
     name = "the flow convention, xt = (1 - t)·x0 + t·noise: if that is meant, pass RectifiedFlow()"
-    yield name, levels_at(RectifiedFlow(), times / float(schedule.t_max))
+    yield name, levels_at(_FLOW, times / float(schedule.t_max))
     if schedule.entries is not None:
         for last in (schedule.entries, max(schedule.entries - 1, 1)):
-            yield name, levels_at(RectifiedFlow(), np.arange(schedule.entries) / last)
+            yield name, levels_at(_FLOW, np.arange(schedule.entries) / last)
 
 
 def shifted_flow(times: np.ndarray, sigma_at_half: float) -> Named:
@@ -63,7 +64,7 @@ def shifted_flow(times: np.ndarray, sigma_at_half: float) -> Named:
         name = f"a flow shifted by {shift:.3g}: a shift is a grid, so give it the shifted time"
         yield (
             name,
-            levels_at(RectifiedFlow(), np.minimum(shift * times / (1 + (shift - 1) * times), 1)),
+            levels_at(_FLOW, np.minimum(shift * times / (1 + (shift - 1) * times), 1)),
         )
 
 

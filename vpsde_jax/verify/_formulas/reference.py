@@ -37,7 +37,7 @@ class Reference(NamedTuple):
     @property
     def defined(self) -> Bool[np.ndarray, " times"]:
         """Where the coefficients are finite, however they are rounded."""
-        return np.isfinite(self).all(axis=(0, 1))
+        return np.asarray(np.isfinite(self).all(axis=(0, 1)))
 
     def take(self, indices: Int[np.ndarray, " n"]) -> "Reference":
         return Reference(*(coefficients[:, indices] for coefficients in self))

@@ -29,7 +29,7 @@ def slope_finding(evidence: Evidence, slopes: Slopes, allowed: Allowance) -> Fin
         CAUSE,
         np.where(law.std[:, None] > 0, scores, 0),
         lambda t, i: _wrong_factor(
-            evidence, t, slopes.errors[t, i], slopes.starts.std[i] or np.inf, law.place(t, i)
+            evidence, t, slopes.errors.item(t, i), slopes.starts.std[i] or np.inf, law.place(t, i)
         ),
     )
 
@@ -125,7 +125,8 @@ def _other_coordinates(
             tests=len(law.std) * errors.size,
         )
 
-    return max(map(worst_at, np.flatnonzero(law.std > 0)), key=lambda finding: finding.score)
+    noisy = np.flatnonzero(law.std > 0).tolist()
+    return max(map(worst_at, noisy), key=lambda finding: finding.score)
 
 
 def _by_group(
