@@ -88,6 +88,9 @@ class RectifiedFlow(Formula):
     t_max = 1.0
     requirement: ClassVar[str] = "it has no parameters"
 
+    def __init__(self) -> None:
+        """Without this, a type checker would ask for `t_max`."""
+
     def _alpha(self, t: Array) -> Array:
         return 1 - t
 
