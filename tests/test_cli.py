@@ -267,3 +267,8 @@ def test_the_config_in_a_models_folder_is_not_overwritten():
 def test_two_outputs_need_two_names(command, other):
     os.symlink("out.png", "link.png")
     assert "name one file" in vpsde(f"{command} out.png --plot {other}", 2).stderr
+
+
+def test_a_table_does_not_replace_samples():
+    Path("s.npz").write_text("samples")
+    assert "another name" in vpsde("converge --csv s.npz", 2).stderr

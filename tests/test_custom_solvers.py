@@ -39,6 +39,7 @@ NOT_AFFINE = {
     "signs for noise": lambda y, f, noise, h: y + h * f(y) + jnp.sign(noise) * h**0.5,
     "a dead zone": lambda y, *step: euler(jnp.where(jnp.abs(y) < 1e-3, 0, y), *step),
     "half precision": lambda *step: euler(*step).astype("f2").astype(step[0].dtype),
+    "a mask on its start": lambda y, *step: jnp.where(y == -0.5, y, euler(y, *step)),
     "shared noise": lambda y, f, noise, h: y + h * f(y) + noise[0],
 }
 

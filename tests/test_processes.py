@@ -249,3 +249,11 @@ def test_a_subclass_is_checked_and_consistent():
 def test_bad_processes_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_very_ends():
+    rooted = vp.FromAlphaSigma(lambda t: 1 - t**2, jnp.sqrt)
+    assert_allclose(jax.grad(rooted.variance)(0.0), 1, 1e-6)
+    law = vp.bridge(vp.Unscaled(vp.RectifiedFlow()), 2.0, 7.0, 0.75, 1.0)
+    assert_allclose([law.mean, law.variance], [2, 9], 1e-5)
+    assert_allclose(vp.Unscaled(vp.Linear(0.1, 200)).sigma(1.0), np.exp(50.025), 2e-5)

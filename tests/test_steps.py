@@ -38,9 +38,19 @@ def test_laws_and_verdicts_still_show_an_instability(key):
     assert np.isfinite(vp.simulate(vp.Linear(), 1.0, [1.0], key=key, paths=2, steps=4)).all()
 
 
-def test_a_reverse_run_that_blows_up_is_refused(key):
-    with pytest.raises(ValueError, match="more steps"):
-        vp.reverse.sample(vp.Linear(0.1, 1e4), lambda x, t: -x, np.ones(2), 1.0, 0.0, key=key)
+def test_a_reverse_run_is_refused_only_if_it_blows_up(key, rng):
+    run = partial(vp.reverse.sample, score=lambda x, t: -x, x=rng.normal(size=4000), key=key)
+    with pytest.raises(ValueError, match="unstable.*more steps"):
+        run(vp.Linear(0.1, 4500), t_start=1.0, t_end=0.9, steps=100)
+    assert abs(run(CAPPED, t_start=1.0, t_end=0.0).std() - 1) < 0.1
+    with pytest.raises(ValueError, match="end at 0.5"):
+        run(vp.Linear(), t_start=1.0, t_end=0.0, steps=[1, 0.7, 0.5])
+
+
+@pytest.mark.parametrize("solver", [diffrax.Euler(), diffrax.Heun()])
+def test_a_surge_in_the_noise_is_refused(solver, key):
+    with pytest.raises(ValueError, match="g²/σ² reaches"):
+        vp.simulate(vp.Unscaled(vp.Cosine()), 1.0, [0.99999], key=key, paths=2, solver=solver)
 
 
 def test_implicit_steps_are_stable():

@@ -2,7 +2,9 @@
 
 import gc
 import weakref
+from functools import partial
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -128,3 +130,27 @@ def test_a_function_and_its_weights_are_not_kept():
     references = [run() for _ in range(3)]
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_custom_derivative_is_seen_as_it_is_now(compilations):
+    def with_slope(rate):
+        function = jax.custom_jvp(lambda t: jnp.exp(-3 * t))
+        function.defjvp(lambda t, dot: (function(*t), -rate * function(*t) * dot[0]))
+        return vp.FromAlphaBar(function)
+
+    with pytest.raises(ValueError, match="wrong derivative"):
+        with_slope(3.1)
+    assert_allclose(with_slope(3.0).beta(0.5), 3, 1e-6)
+    compiled = len(compilations)
+    with_slope(3.0).beta(0.5)
+    assert len(compilations) == compiled
+
+
+def test_a_score_s_custom_gradient_is_seen_as_it_is_now():
+    def slope(share):
+        identity = jax.custom_vjp(lambda x: x)
+        identity.defvjp(lambda x: (x, None), lambda _, cotangent: (share * cotangent,))
+        flow = partial(vp.reverse.flow, LINEAR, lambda x, t: -identity(x), solver=diffrax.Euler())
+        return jax.grad(lambda x: flow(x, 0.2, 0.0).sum())(jnp.ones(1))[0]
+
+    assert_allclose([slope(1.0), slope(0.0)], [1, np.exp(0.209)], 0.01)

@@ -386,3 +386,8 @@ def test_torch_tensors_are_judged_and_their_shared_memory_is_watched():
         "changes x0 in place", with_tensors(lambda x, a, z: x.mul_(a) + z), shape=(2, 3, 4)
     )
     assert_fails("bfloat16", with_tensors(lambda x, a, z: (a * x + z).bfloat16()))
+
+
+def test_small_constant_betas_in_float32_pass():
+    table = np.cumprod(1 - np.full(1000, 1e-4, np.float32))
+    vp.verify.noising(from_table(table), vp.Discrete(np.full(1000, 1e-4))).assert_passed()

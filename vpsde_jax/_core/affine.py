@@ -54,12 +54,13 @@ class AffineMap(NamedTuple):
     def reversed(self, mean: Array, variance: Array) -> "AffineMap":
         """The map from the output back to an input whose law was N(mean, variance)."""
         total = self.factor**2 * variance + self.variance
-        # With no noise at all, the output is the input.
-        noiseless = total == 0
-        total = jnp.where(noiseless, 1, total)
-        factor = jnp.where(noiseless, 1, self.factor * variance / total)
-        shift = self.variance / total * mean - factor * self.shift
-        return AffineMap(factor, factor - 1, shift, variance * self.variance / total)
+        # With no noise at all the output is the input, and with infinite noise it tells nothing.
+        noiseless, swamped = total == 0, jnp.isinf(self.variance)
+        added = jnp.where(swamped, 1, self.variance)
+        total = jnp.where(noiseless | swamped, 1, total)
+        factor = jnp.where(noiseless, 1, jnp.where(swamped, 0, self.factor * variance / total))
+        shift = added / total * mean - factor * self.shift
+        return AffineMap(factor, factor - 1, shift, variance * added / total)
 
     def accumulated(self) -> "AffineMap":
         """For maps along one axis, each one after all that come before it.

@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend import core
 
 from .compiling import UserCode
+from .jaxprs import describe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Snapshot(UserCode):
         jaxpr = jaxpr.replace(
             constvars=[], invars=[*variables, *jaxpr.invars], eqns=equations, outvars=results
         )
-        return cls(_Program(_describe(jaxpr), jaxpr), constants)
+        return cls(_Program(describe(jaxpr), jaxpr), constants)
 
     def __call__(self, *args: jax.Array) -> jax.Array:
         jaxpr: Any = self.program.jaxpr
@@ -61,7 +62,7 @@ class Snapshot(UserCode):
 
 def fingerprint(function: Callable[..., Any], *examples: Any) -> Hashable:
     """A value that changes whenever the function's operations or numbers do."""
-    return _describe(_trace(function, examples))
+    return describe(_trace(function, examples))
 
 
 def _trace(function: Callable[..., Any], examples: tuple[Any, ...]) -> core.ClosedJaxpr:
@@ -72,56 +73,3 @@ def _trace(function: Callable[..., Any], examples: tuple[Any, ...]) -> core.Clos
 def _own_copy(constant: Any) -> Any:
     """The user may change a NumPy array while a computation is still reading it."""
     return constant if isinstance(constant, jax.Array) else np.array(constant)
-
-
-def _describe(part: Any) -> Hashable:
-    """A jaxpr or an operation's parameter, as a value that is equal for equal ones."""
-    if isinstance(part, core.ClosedJaxpr):
-        return _describe_operations(part.jaxpr), _describe(list(part.consts))
-    if isinstance(part, core.Jaxpr):
-        return _describe_operations(part)
-    if isinstance(part, tuple | list):
-        return tuple(map(_describe, part))
-    if isinstance(part, dict):
-        return _describe(list(part.items()))
-    if isinstance(part, jax.core.Tracer):
-        return object()  # Its value is unknown, so it equals nothing.
-    if isinstance(part, jax.Array) and jnp.issubdtype(part.dtype, jax.dtypes.prng_key):
-        return _describe(jax.random.key_data(part))
-    if hasattr(part, "__array__") and not isinstance(part, type):
-        array = np.asarray(part)
-        return array.dtype, array.shape, array.tobytes()
-    return part if isinstance(part, Hashable) else object()
-
-
-def _describe_operations(jaxpr: core.Jaxpr) -> Hashable:
-    numbers: dict[core.Var, int] = {}
-
-    def define(variables: Any) -> Hashable:
-        for variable in variables:
-            numbers[variable] = len(numbers)
-        return tuple(variable.aval for variable in variables)
-
-    def read(atoms: Any) -> Hashable:
-        return tuple(
-            _describe(np.asarray(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
-            for atom in atoms
-        )
-
-    inputs = define([*jaxpr.constvars, *jaxpr.invars])
-    operations = tuple(
-        (eqn.primitive, read(eqn.invars), _describe_parameters(eqn), define(eqn.outvars))
-        for eqn in jaxpr.eqns
-    )
-    return inputs, operations, read(jaxpr.outvars)
-
-
-def _describe_parameters(equation: core.JaxprEqn) -> Hashable:
-    if not equation.primitive.name.startswith(("custom_jvp", "custom_vjp", "custom_vmap")):
-        return _describe(equation.params)
-    # The rules of a custom derivative are wrapped anew in each trace. Where it is defined will do.
-    return tuple(
-        (_describe(value), value.jaxpr.debug_info.func_src_info)
-        for value in equation.params.values()
-        if isinstance(value, core.ClosedJaxpr)
-    )

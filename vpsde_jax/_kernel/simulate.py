@@ -126,7 +126,7 @@ def _prepare(
     from_rows: bool,
     stable_only: bool,
 ) -> tuple[Plan, Bool[Array, "4"]]:
-    scheme = make_scheme(schedule, stepper, ts, make_grid(ts, steps))
+    scheme = make_scheme(schedule, stepper, ts, make_grid(ts, steps), x0)
     magnitude = jnp.abs(scheme.laws.factor) * jnp.max(jnp.abs(x0))
     resolved = ~unresolved(magnitude, scheme.laws.std, x0.dtype).any()
     stable = scheme.stable | (not stable_only)

@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Bool
 
 from .._core.compiling import compiled
 from .._core.inputs import first_index
-from .._core.numerics import epsilon, nan_unless
+from .._core.numerics import differentiated_as, epsilon, nan_unless
 from .from_signal import CHECKED_PANELS, ROUNDING, FromSignal, changes, is_continuous, jumps
 from .quadrature import graded_mesh
 from .user_function import UserFunction, UserSchedule
@@ -36,6 +36,12 @@ class FromAlphaSigma(FromSignal):
 
     def _sigma(self, t: Array) -> Array:
         return self._noise(t)[0]
+
+    def _variance(self, t: Array) -> Array:
+        # σ² has a slope at 0 even where σ, like √t, has none.
+        sigma, _, slope = self._noise(t)
+        slope = jax.lax.stop_gradient(jnp.where((sigma == 0) & jnp.isfinite(slope), slope, 0))
+        return differentiated_as(sigma**2 + slope * t, sigma**2)
 
     def _sigma_slope(self, t: Array) -> Array:
         return self._noise(t)[1]
@@ -89,9 +95,9 @@ class FromAlphaSigma(FromSignal):
         faults = {
             "α is NaN, negative or infinite": ~(gamma > -np.inf),
             "σ is NaN, negative or infinite": ~((sigma >= 0) & np.isfinite(sigma)),
-            "α jumps or has no derivative": jumps(times, gamma, beta),
+            "α jumps, or has a missing or wrong derivative,": jumps(times, gamma, beta),
             "log-SNR rises": np.isnan(rate) | (changes(level) < -ROUNDING),
-            "σ jumps": jumps(times, level, rate),
+            "σ has a wrong derivative or jumps": jumps(times, level, rate),
         }
         for fault, where in faults.items():
             if where.any():

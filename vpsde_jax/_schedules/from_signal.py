@@ -16,6 +16,7 @@ from .user_function import UserSchedule
 
 ROUNDING = 1e-6  # A fall in γ or a negative β this small comes from fn's own arithmetic.
 _QUICK_ROUNDING = 1e-5  # The same for a change in α, where fn may run in float32.
+_DRIFT = 1e-4  # How far float32 may leave the integral of β from γ, relatively.
 CHECKED_PANELS = 2**16
 
 # At the very start a sound formula can give 0·∞, so it is read at eps^2.2. Even √t is within
@@ -89,7 +90,7 @@ class FromSignal(UserSchedule):
         faults = {
             "is NaN or leaves [0, 1]": ~(gamma >= -ROUNDING),
             "rises, which is a negative β,": (beta < -ROUNDING) | (changes(gamma) < -ROUNDING),
-            "jumps or has no derivative": jumps(times, gamma, beta),
+            "jumps, or has a missing or wrong derivative,": jumps(times, gamma, beta),
         }
         for fault, where in faults.items():
             if where.any():
@@ -123,10 +124,14 @@ def changes(values: np.ndarray) -> np.ndarray:
 
 
 def jumps(times: np.ndarray, gamma: np.ndarray, beta: np.ndarray) -> np.ndarray:
-    """Where γ moves by more than twice what its slopes allow."""
-    steepest = np.maximum(abs(beta), abs(np.append(beta[1:], 0)))
+    """Where γ does not move as its slopes say, at once or little by little."""
+    widths, after = changes(times), np.append(beta[1:], beta[-1])
     with np.errstate(invalid="ignore"):
-        return np.isnan(beta) | (abs(changes(gamma)) > changes(times) * steepest + ROUNDING)
+        sudden = abs(changes(gamma)) > widths * np.maximum(abs(beta), abs(after)) + ROUNDING
+        # The trapezoid rule is off by at most half the change in slope on each panel.
+        errors, bounds = changes(gamma) - widths * (beta + after) / 4, widths * abs(after - beta)
+        drift, allowed = np.cumsum(np.where(np.isfinite(errors), [errors, bounds], 0), axis=1)
+        return np.isnan(beta) | sudden | (abs(drift) > allowed + _DRIFT * (1 + abs(gamma)))
 
 
 def is_continuous(curve: Curve, t_max: Array, falling: bool) -> Bool[Array, ""]:

@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.inputs import as_scalar
-from .._core.numerics import safe_sqrt
 from .base import Schedule, as_schedule, as_variance_preserving
 from .formulas import Formula, infinite_at_one, time_left
 
@@ -197,7 +196,7 @@ class Unscaled(_Derived):
         return self.schedule._variance(t) / self.schedule._alpha_bar(t)
 
     def _sigma(self, t: Array) -> Array:
-        return safe_sqrt(self._variance(t))
+        return self.schedule._sigma(t) / self.schedule._alpha(t)
 
     def _diffusion_squared(self, t: Array) -> Array:
         return self.schedule._diffusion_squared(t) / self.schedule._alpha_bar(t)

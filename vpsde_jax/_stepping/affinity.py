@@ -1,6 +1,7 @@
 """Whether a solver's real steps are those of its table."""
 
 import math
+from functools import partial
 from typing import Any
 
 import diffrax
@@ -17,6 +18,7 @@ from .table import Steps
 from .terms import Forward
 
 _PROBES = 127  # Numbers tried at each step. A prime, so that no shift of coordinates repeats them.
+_ROUND_NUMBERS = (0, 1, -1)
 
 
 @with_invariant_inputs
@@ -26,8 +28,13 @@ def is_affine(
     starts: Float[Array, " n"],
     ends: Float[Array, " n"],
     steps: Steps,
+    x0: Array | None = None,
 ) -> Bool[Array, ""]:
-    """Take every step from states and noises of many sizes, carrying the solver's own state."""
+    """Take every step from states and noises of many sizes, carrying the solver's own state.
+
+    The first step is also taken from `x0`, which may hold one start or several, and from round
+    numbers, since a solver may single out a value such as padding.
+    """
     if not isinstance(stepper, CustomStepper):
         return jnp.array(True)
     stepper, process = with_forward_mode(stepper), Forward(schedule)
@@ -36,7 +43,7 @@ def is_affine(
     def begin(probe: Array) -> Any:
         return stepper.init(process, (starts[0], ends[0]), probe[0], lambda s: probe[1 + s])
 
-    def check(states: Any, row: tuple[Array, ...]) -> tuple[Any, Bool[Array, ""]]:
+    def check(probes: Array, states: Any, row: Any) -> tuple[Any, Bool[Array, ""]]:
         t0, t1, scale, growth, offset, noise = row
         beta, diffusion_squared = process.rates((t0 + t1) / 2, (t0, t1))
         rate, reach = beta * (t1 - t0), jnp.sqrt(diffusion_squared * (t1 - t0))
@@ -52,6 +59,8 @@ def is_affine(
                 size += (jnp.abs(factor) + reach) * jnp.abs(normal)
             # A solver that reports failure, as a root finder may at 1e12, gives no wrong number.
             fits = jnp.all(jnp.abs(moved - expected) <= rounding * size)
+            # Nor does one that divides by a state of 0.
+            fits |= jnp.any(x == 0) & ~jnp.all(jnp.isfinite(moved))
             return state, fits | ~diffrax.is_successful(result) | (t1 == t0)
 
         states, fits = jax.vmap(one)(probes, states)
@@ -60,8 +69,16 @@ def is_affine(
     # Changing the probes from step to step shows a solver that remembers them.
     scales = 1 + jnp.sin(jnp.arange(len(starts), dtype=starts.dtype)) / 2
     rows = (starts, ends, scales, steps.growth, steps.offset, steps.noise.T)
+    rows, first = jax.lax.stop_gradient(rows), jnp.argmax(ends > starts)
+    special = jnp.stack([jnp.full(stepper.shape, value, starts.dtype) for value in _ROUND_NUMBERS])
+    if x0 is not None:
+        special = jnp.concatenate([special, jax.lax.stop_gradient(x0).reshape(-1, *stepper.shape)])
+    special = jnp.broadcast_to(probes[0], (len(special), *probes.shape[1:])).at[:, 0].set(special)
+    first_row = [row[first] for row in rows]
+    first_row[2] = jnp.ones_like(scales[0])
     with jax.default_matmul_precision("highest"):
-        return jnp.all(jax.lax.scan(check, jax.vmap(begin)(probes), jax.lax.stop_gradient(rows))[1])
+        _, everywhere = jax.lax.scan(partial(check, probes), jax.vmap(begin)(probes), rows)
+        return jnp.all(everywhere) & check(special, jax.vmap(begin)(special), first_row)[1]
 
 
 def not_affine_error(stepper: Stepper) -> ValueError:

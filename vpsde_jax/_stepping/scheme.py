@@ -20,7 +20,7 @@ from .._schedules.time_grid import StepsLike, as_steps
 from .affinity import is_affine, not_affine_error
 from .grid import Grid, make_grid
 from .solvers import CustomStepper, Solver, Stepper, as_one_step_stepper
-from .stability import FEW_STEPS, amplifies, inflates, stiff_steps
+from .stability import FEW_STEPS, amplifies, inflates, misses_a_surge, stiff_steps
 from .table import StepTable, read_steps, with_start
 
 
@@ -60,7 +60,7 @@ def scheme_marginal(
 def _law(
     schedule: Schedule, stepper: Stepper, x0: Array, ts: Array, steps: StepsLike
 ) -> tuple[Gaussian, Bool[Array, "2"]]:
-    scheme = make_scheme(schedule, stepper, ts, make_grid(ts, steps))
+    scheme = make_scheme(schedule, stepper, ts, make_grid(ts, steps), x0)
     return scheme.law(x0), jnp.stack([scheme.steppable, scheme.affine])
 
 
@@ -75,7 +75,11 @@ def require_law(
 
 
 def make_scheme(
-    schedule: Schedule, stepper: Stepper, ts: Float[Array, " times"], grid: Grid
+    schedule: Schedule,
+    stepper: Stepper,
+    ts: Float[Array, " times"],
+    grid: Grid,
+    x0: Array | None = None,
 ) -> Scheme:
     """Read the solver's steps, compose them, and check them."""
     spans = grid.times[:-1], grid.times[1:]
@@ -89,14 +93,16 @@ def make_scheme(
     stiff = stiff_steps(schedule, grid.times)
     unstable = amplifies(stiff, taken.growth)
     if len(grid.times) - len(ts) >= FEW_STEPS:
-        unstable |= inflates(stiff, laws.variance, schedule.variance(ts))
+        exact_variance = schedule.variance(ts)
+        unstable |= inflates(stiff, laws.variance, exact_variance)
+        unstable |= misses_a_surge(schedule, grid, laws.variance, exact_variance)
     finite = jnp.all(jnp.isfinite(rows.growth + rows.noise.sum(axis=0) + grid.times))
     return Scheme(
         StepTable(rows.growth, rows.noise * boost, grid.saves),
         _with_empty_steps(schedule, ts, grid, laws),
         boost,
         steppable=can_step(schedule, ts, stepper) & finite,
-        affine=is_affine(jax.lax.stop_gradient(schedule), stepper, *spans, taken),
+        affine=is_affine(jax.lax.stop_gradient(schedule), stepper, *spans, taken, x0),
         stable=~unstable,
     )
 

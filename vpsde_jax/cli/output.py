@@ -1,6 +1,7 @@
 """Printing, progress and figures."""
 
 import contextlib
+import io
 import json
 import os
 import sys
@@ -21,7 +22,8 @@ def tolerate_any_console() -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-        getattr(sys, name).reconfigure(errors="backslashreplace")
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def show(text: str, data: dict[str, Any], as_json: bool) -> None:

@@ -7,13 +7,14 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from .._core.affine import AffineMap
 from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_key, as_state, is_traced
 from .._core.numerics import differentiated_as, nan_unless
 from .._core.snapshot import Snapshot
-from .._core.workarounds import clock_direction
+from .._core.workarounds import clock_direction, with_invariant_inputs
 from .._schedules.base import OVERSHOOT, Schedule, as_schedule
 from .._schedules.default_times import infinite_rate_error
 from .._schedules.time_grid import StepsLike, as_steps, is_grid
@@ -138,12 +139,22 @@ def _run(
         raise ValueError(
             f"The flow has no noise, and {stepper.name} is for SDEs. Use Heun or Tsit5."
         )
-    result = _solve(schedule, current, x, ends, key, steps, stepper)
-    if not is_traced(result) and not np.isfinite(result).all():
+    if is_grid(steps) and not is_traced(steps, ends) and steps[0] > ends.min() * (1 + OVERSHOOT):
         raise ValueError(
-            f"{stepper.name} gave NaN or infinity on {schedule}. Either the "
-            "score is not finite on the way, or the steps are too long and blow the state up. "
-            "Stop short of t = 0, or use more steps."
+            f"The times in steps end at {steps[0]:g}. Extend them to t = {ends.min():g}."
+        )
+    result, stable = _solve(schedule, current, x, ends, key, steps, stepper)
+    if is_traced(result):
+        return result
+    if not stable:
+        raise ValueError(
+            f"{stepper.name} is unstable on {schedule}: steps this long blow the state up. Use "
+            "more steps, or a grid from time_grid."
+        )
+    if not np.isfinite(result).all():
+        raise ValueError(
+            f"{stepper.name} gave NaN or infinity on {schedule}. Either the score is not finite "
+            "on the way, or the steps are too long for it. Stop short of t = 0, or use more steps."
         )
     return result
 
@@ -173,14 +184,15 @@ def _solve(
     key: PRNGKeyArray | None,
     steps: Any,
     stepper: Stepper,
-) -> Array:
+) -> tuple[Array, Bool[Array, ""]]:
     direction = clock_direction(ends[0], ends[1])
     valid = jnp.all(jnp.isfinite(jnp.stack(schedule.rates(ends))))
     if is_grid(steps):
         # Times beyond the ends become empty steps.
         early, late, given = ends.min(), ends.max(), jnp.asarray(steps)
         valid &= jnp.all(jnp.diff(given) >= 0) & (late <= given[-1] * (1 + OVERSHOOT))
-        rising = jnp.concatenate([early[None], given[:-1].clip(early, late), late[None]])
+        valid &= given[0] <= early * (1 + OVERSHOOT)
+        rising = jnp.concatenate([early[None], given[1:-1].clip(early, late), late[None]])
         times = jnp.where(direction > 0, rising, rising[::-1])
     else:
         times = jnp.linspace(ends[0], ends[1], steps + 1)
@@ -190,4 +202,38 @@ def _solve(
         path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
         valid &= direction < 0
     process = _Guided(Forward(schedule), score, 0.5 if key is None else 1.0, direction)
-    return nan_unless(valid, integrate_on_grid(process, stepper, grid, x, path)[0])
+    stable = _is_stable(
+        jax.lax.stop_gradient((schedule, grid.times, direction)), stepper, x.ndim, key is not None
+    )
+    return nan_unless(valid & stable, integrate_on_grid(process, stepper, grid, x, path)[0]), stable
+
+
+@with_invariant_inputs
+def _is_stable(
+    problem: tuple[Schedule, Array, Array], stepper: Stepper, rank: int, noisy: bool
+) -> Array:
+    """Whether the steps would stay bounded for data from N(0, 1), whose score is linear."""
+    schedule, clock, direction = problem
+
+    def variance(t: Array) -> Array:
+        return schedule.alpha_bar(t) + schedule.variance(t)
+
+    process = _Guided(
+        Forward(schedule), lambda x, t: -x / variance(t), 1.0 if noisy else 0.5, direction
+    )
+
+    def response(unit: Array, t0: Array, t1: Array) -> Array:
+        x, normal = (jnp.full((1,) * rank, value) for value in unit)
+        step = (process, (t0, t1), x, (lambda stream: normal * (stream == 0)) if noisy else None)
+        return stepper.step(*step, stepper.init(*step))[0].ravel()[0]
+
+    units = jnp.eye(2, dtype=clock.dtype)
+    factor, noise = jax.vmap(jax.vmap(response, (None, 0, 0)), (0, None, None))(
+        units, clock[:-1], clock[1:]
+    )
+    exact = variance(direction * clock)
+    amplifies = factor**2 > 1.01 * jnp.maximum(exact[1:] / exact[:-1], 1)
+    # Later steps often forget an early overshoot, so it counts only if the end is twice as wide.
+    whole = AffineMap.of_growth(factor - 1, variance=noise**2).accumulated()
+    inflated = ~(whole.factor[-1] ** 2 * exact[0] + whole.variance[-1] <= 4 * exact[-1])
+    return ~(amplifies.any() & inflated)

@@ -70,8 +70,10 @@ def rounded_betas(observed: Coefficients, formula: Formula, schedule: Schedule) 
     def distance(betas: np.ndarray) -> float:
         return np.abs(observed[0] ** 2 - np.cumprod(1 - betas.astype(float))).max()
 
+    # In float32, 1 - β rounds a small β about as coarsely, and that is no fault.
+    innocent = min(distance(betas), distance(1 - (1 - betas.astype(np.float32)).astype(float)))
     for dtype in (jnp.bfloat16, np.float16):
-        if distance(betas.astype(dtype)) < min(1e-5, (distance(betas) - 1e-6) / 3):
+        if distance(betas.astype(dtype)) < min(1e-5, (innocent - 1e-6) / 3):
             return f"low precision: the betas are rounded to {np.dtype(dtype)}"
     return None
 
