@@ -89,7 +89,8 @@ def with_forward_mode(tree: Result) -> Result:
     import diffrax  # Slow to import, and most users of this module do not need it.
 
     def has_stages(node: Any) -> bool:
-        return isinstance(node, diffrax.AbstractRungeKutta | diffrax.AbstractSRK)
+        # isinstance would also be true of a wrapper around one.
+        return issubclass(type(node), (diffrax.AbstractRungeKutta, diffrax.AbstractSRK))
 
     def changed(node: Any) -> Any:
         if not has_stages(node):

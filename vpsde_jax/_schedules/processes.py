@@ -177,20 +177,11 @@ class SubVP(_Derived):
         return self.schedule._variance_between(s, t) * -jnp.expm1(-2 * both)
 
 
-class Unscaled(_Derived):
+class Unscaled(_Derived, _Undecayed):
     """`schedule`'s x/α, which is x₀ + (σ/α)ε. Its noise is infinite where α = 0."""
 
     def __init__(self, schedule: Schedule):
         self.schedule = as_schedule(schedule)
-
-    def _beta(self, t: Array) -> Array:
-        return jnp.zeros_like(t)
-
-    def _gamma(self, t: Array) -> Array:
-        return jnp.zeros_like(t)
-
-    def _gamma_between(self, s: Array, t: Array) -> Array:
-        return jnp.zeros_like(t)
 
     def _variance(self, t: Array) -> Array:
         return self.schedule._variance(t) / self.schedule._alpha_bar(t)

@@ -80,7 +80,7 @@ def _require_adaptive(solver: Solver, controller: Any) -> None:
             "stepsize_controller must be adaptive, such as diffrax.PIDController. For fixed "
             "steps, leave it out and pass steps."
         )
-    embedded = isinstance(solver, diffrax.AbstractSRK) and solver.tableau.b_error is not None
+    embedded = getattr(getattr(solver, "tableau", None), "b_error", None) is not None
     if not (embedded or isinstance(solver, diffrax.AbstractAdaptiveSolver)):
         raise ValueError(
             f"{name_of(solver)} has no error estimate for a stepsize_controller to use. Pass "

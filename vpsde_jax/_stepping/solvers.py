@@ -180,7 +180,8 @@ def _has_custom_code(solver: Solver) -> bool:
 
 
 def _needs_controller(solver: Any) -> bool:
-    if not isinstance(solver, diffrax.AbstractImplicitSolver):
+    if not _is_solver(solver):
         return False
-    tolerances = (solver.root_finder.rtol, solver.root_finder.atol)
+    finders = [inner.root_finder for inner in _nested(solver) if hasattr(inner, "root_finder")]
+    tolerances = [tolerance for finder in finders for tolerance in (finder.rtol, finder.atol)]
     return not all(isinstance(tolerance, int | float) for tolerance in tolerances)
