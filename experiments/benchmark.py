@@ -240,8 +240,8 @@ def solvers(scale):
 
 @section
 def schedules(scale):
-    """`simulate` at the headline size, in milliseconds."""
-    header("Schedule", "Warm", "Against `Linear`")
+    """`simulate` at the headline size: `Linear` in milliseconds, and the others relative to it."""
+    header("Schedule", "Direct", "Under jit", "vmap over 4", "Gradient")
     named = {
         "Linear": SCHEDULE,
         "ScaledLinear": vp.ScaledLinear(),
@@ -251,15 +251,40 @@ def schedules(scale):
         "FromAlphaBar": vp.FromAlphaBar(lambda t: jnp.exp(-0.1 * t - 10 * t**2)),
         "FromLogSNR": vp.FromLogSNR(lambda t: 10 - 20 * t),
         "Discrete, 4,000 entries": vp.ddpm.discretize(SCHEDULE, 4000),
+        "SubVP": vp.SubVP(SCHEDULE),
+        "VE": vp.VE(),
+        "EDM": vp.EDM(),
+        "RectifiedFlow": vp.RectifiedFlow(),
+        "Unscaled": vp.Unscaled(SCHEDULE),
+        "FromAlphaSigma": vp.FromAlphaSigma(lambda t: 1 - t**2, jnp.sqrt),
     }
-    run = partial(
-        vp.simulate, x0=1.0, ts=0.99 * save_times(4), key=KEY, paths=scaled(100_000, scale)
-    )
+    cases = {name: (schedule, 1000) for name, schedule in named.items()}
+    cases["Linear, Karras grid"] = (SCHEDULE, vp.time_grid(SCHEDULE, 1000, "karras"))
+    ts = 0.99 * save_times(4)
+
+    def calls(schedule, steps):
+        run = partial(vp.simulate, x0=1.0, key=KEY, paths=scaled(100_000, scale), steps=steps)
+        # Moving the times moves the whole table, whatever parameters the schedule has.
+        gradient = jax.grad(lambda schedule, ts: jnp.mean(run(schedule, ts=ts) ** 2), argnums=1)
+        mapped = jax.vmap(lambda schedule, ts: run(schedule, ts=ts), (None, 0))
+        return [
+            partial(run, schedule, ts=ts),
+            partial(jax.jit(run), schedule, ts=ts),
+            partial(jax.jit(mapped), schedule, np.outer([1, 0.9, 0.8, 0.7], ts)),
+            partial(jax.jit(gradient), schedule, ts),
+        ]
+
+    def once(call):
+        return timeit.timeit(lambda: jax.block_until_ready(call()), number=1)
+
+    # Each row compiles four programs, so a small run takes only the first few.
+    table = [calls(*case) for case in list(cases.values())[: max(scaled(len(cases), scale), 2)]]
     # Taking turns spreads the machine's own drift over all of them.
-    rounds = [[warm(run, schedule) for schedule in named.values()] for _ in range(scaled(5, scale))]
-    seconds = dict(zip(named, np.min(rounds, axis=0).tolist(), strict=True))
-    for name, value in seconds.items():
-        row(name, 1e3 * value, value / seconds["Linear"])
+    rounds = [[list(map(once, each)) for each in table] for _ in range(1 + scaled(12, scale))]
+    linear, *others = np.min(rounds, axis=0)
+    row("Linear", *(1e3 * linear).tolist())
+    for name, seconds in zip(list(cases)[1:], others, strict=False):
+        row(name, *(seconds / linear).tolist())
 
 
 @section

@@ -45,7 +45,7 @@ def test_examples_run_and_links_lead_somewhere(page):
     [
         ("figures.py . --small", "reverse_time.png"),
         ("calibration.py 1", "| closed form | 100 | 3 × 32 × 32 |"),
-        ("benchmark.py schedules --scale 0.001", "| Discrete, 4,000 entries |"),
+        ("benchmark.py schedules --scale 0.001", "| ScaledLinear |"),
     ],
 )
 def test_experiments_run_at_small_sizes(line, expected, monkeypatch, capsys):
