@@ -81,7 +81,7 @@ def test_1e8_normals_are_normal_and_uncorrelated(key):
             *(z * o for o in others),
             *((z**2 - 1) * (o**2 - 1) for o in others),
         ]
-        return [t.sum() for t in terms], [(z < edge).sum() for edge in edges]
+        return [t.sum() for t in terms], [(z < float(edge)).sum() for edge in edges]
 
     sums, counts = (
         np.sum(x, axis=0, dtype=float) for x in zip(*map(statistics, jnp.arange(245)), strict=True)

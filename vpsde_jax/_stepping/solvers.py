@@ -175,8 +175,12 @@ def _nested(solver: Solver) -> list[Solver]:
 
 
 def _has_custom_code(solver: Solver) -> bool:
-    methods = (getattr(type(s), name) for s in _nested(solver) for name in ("init", "step", "func"))
-    return any(not method.__module__.startswith(("diffrax.", "vpsde_jax.")) for method in methods)
+    classes = (kind for inner in _nested(solver) for kind in type(inner).__mro__)
+    return any(
+        not kind.__module__.startswith(("diffrax.", "vpsde_jax."))
+        for kind in classes
+        if vars(kind).keys() & {"init", "step", "func"}
+    )
 
 
 def _needs_controller(solver: Any) -> bool:

@@ -16,13 +16,13 @@ def require_safe_outputs(outputs: dict[str, Path | None], inputs: list[Path]) ->
     given = {option: path for option, path in outputs.items() if path is not None}
     for option, path in given.items():
         _require_writable(path)
-        if option == "--csv" and path.suffix.lower() in (".npy", ".npz", ".json") and path.exists():
-            raise ValueError(f"--csv {path} would replace a file of data. Choose another name.")
         for source in inputs:
             if path.is_file() and path.samefile(source):
                 raise ValueError(
                     f"{option} {path} would overwrite the input {source}. Choose another name."
                 )
+        if option == "--csv" and path.suffix.lower() in (".npy", ".npz", ".json") and path.exists():
+            raise ValueError(f"--csv {path} would replace a file of data. Choose another name.")
     for (option, path), (other_option, other) in itertools.combinations(given.items(), 2):
         if _same_output(path, other):
             raise ValueError(
