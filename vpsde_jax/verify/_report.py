@@ -12,6 +12,39 @@ import numpy as np
 from .._core.formatting import Row, format_table, json_ready
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+Cause = Literal[
+    "non-finite",
+    # Of samples.
+    "bias",
+    "scheme",
+    "mean",
+    "std",
+    "shape",
+    "coordinates",
+    "paths",
+    "times",
+    "repeats",
+    "x0",
+    # Of a formula.
+    "batch",
+    "coefficients",
+    "in-place",
+    "linearity",
+    "range",
+    # Of a sampler.
+    "model calls",
+    "start",
+    "time",
+    "prediction",
+    "step",
+    "variance",
+    "noise",
+    "end",
+    "flow",
+    "law",
+    "order",
+    "weights",
+]
 
 _ROWS_SHOWN = 24
 
@@ -24,13 +57,17 @@ class Report:
     message: str
     rows: list[Row]
     settings: dict[str, Any]  # What it takes to repeat the run.
-    cause: str | None = None  # Which test failed, such as "bias" or "mean".
-    diagnosis: str | None = None  # The mistake that `noising` recognised.
+    cause: Cause | None = None  # Which test failed.
+    diagnosis: str | None = None  # The mistake in a formula or a sampler.
     detectable: dict[str, float] | None = None  # The mean and std errors found 99% of the time.
     paths_needed: int | None = None
     steps_needed: int | None = None
     order: float | None = None  # A deterministic sampler's.
-    start_error: dict[str, float] | None = None  # A sampler's, from starting at N(0, 1).
+    start_error: dict[str, float] | None = None  # A sampler's, from starting at pure noise.
+    eta: float | None = None  # A sampler's fresh noise in a typical step, as DDIM's η.
+    model_calls: int | None = None  # In one run of a sampler, at the count that `trace` shows.
+    # A sampler's states on one-point data, at the count that fails or else at the largest.
+    trace: list[Row] | None = None
     notes: tuple[str, ...] = ()
 
     @property

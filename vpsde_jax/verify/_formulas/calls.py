@@ -7,12 +7,13 @@ import numpy as np
 from jaxtyping import Float
 
 from ..._core.inputs import require_real
+from .._report import Cause
 
 
 class Fault(Exception):
     """Something wrong with the function. It becomes a report's `cause` and `diagnosis`."""
 
-    def __init__(self, cause: str, diagnosis: str, detail: str = ""):
+    def __init__(self, cause: Cause, diagnosis: str, detail: str = ""):
         super().__init__(diagnosis)
         self.cause, self.diagnosis, self.detail = cause, diagnosis, detail
 

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import fft
 
+from .._report import Cause
 from .closest_pair import Pair, closest_pair, hashed_pair, unit_columns
 from .evidence import Evidence, evenly_spaced, hashed_columns
 from .findings import Allowance, Finding, worst_of
@@ -119,7 +120,7 @@ def _neighbours(evidence: Evidence) -> Iterator[Finding]:
 
 def _lags(
     head: Float[np.ndarray, "paths times columns"],
-    along: str,
+    along: Cause,
     law: Law,
     allowed: Allowance,
     times: np.ndarray,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from .._report import Cause
 from .scores import critical_score
 
 
@@ -19,7 +20,7 @@ class Allowance(NamedTuple):
 class Finding(NamedTuple):
     """The worst score among a family of tests, and what it would mean if it were no accident."""
 
-    cause: str
+    cause: Cause
     score: float
     tests: int
     message: str
@@ -29,7 +30,7 @@ class Finding(NamedTuple):
 
 
 def worst_of(
-    cause: str, scores: np.ndarray, describe: Callable[..., str], tests: int | None = None
+    cause: Cause, scores: np.ndarray, describe: Callable[..., str], tests: int | None = None
 ) -> Finding:
     """`describe` takes the index of the worst score. A NaN is the worst of all.
 

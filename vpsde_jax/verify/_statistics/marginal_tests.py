@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float
 
+from .._report import Cause
 from .evidence import Evidence
 from .findings import Allowance, Finding, worst_of
 from .histograms import EDGES, allowed_shares, describe_share, range_counts
@@ -34,10 +35,9 @@ def pooled_findings(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]
     """What the coordinates show together."""
     if evidence.law.mean.shape[1] > 1:
         yield from _pooled(evidence, allowed)
-        for cause, scores in zip(
-            ("mean", "std"), _coordinate_scores(evidence, allowed), strict=True
-        ):
-            yield _together(cause, scores, evidence)
+        mean_scores, std_scores = _coordinate_scores(evidence, allowed)
+        yield _together("mean", mean_scores, evidence)
+        yield _together("std", std_scores, evidence)
     yield _shape(evidence, allowed)
 
 
@@ -91,7 +91,7 @@ def _pooled(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
     )
 
 
-def _together(cause: str, scores: Float[np.ndarray, "times size"], evidence: Evidence) -> Finding:
+def _together(cause: Cause, scores: Float[np.ndarray, "times size"], evidence: Evidence) -> Finding:
     """Many errors, each too small to see alone, whose signs cancel in the pooled tests."""
     return worst_of(
         cause,

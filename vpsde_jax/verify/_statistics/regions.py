@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, Real
 
+from .._report import Cause
 from .findings import Finding, worst_of
 from .law import Law
 
@@ -88,7 +89,7 @@ def tilings(shape: tuple[int, ...]) -> list[Tiling]:
 
 
 def worst_box(
-    cause: str,
+    cause: Cause,
     law: Law,
     families: Sequence[Tiling],
     values: Real[np.ndarray, "times k size"],

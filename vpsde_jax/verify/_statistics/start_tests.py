@@ -8,13 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float
 
+from .._report import Cause
 from .evidence import Evidence, evenly_spaced
 from .findings import Allowance, Finding, worst_of
 from .regions import tilings, worst_box
 from .scores import mean_score, std_score
 from .starts import Slopes, Starts
 
-CAUSE = "x0"
+CAUSE: Cause = "x0"
 
 # Starts are grouped between these quantiles. Clipping and scaling show most in the tails.
 _QUANTILES = (0.002, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 0.998)

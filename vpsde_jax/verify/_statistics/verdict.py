@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._core.inputs import as_fraction
 from ..._kernel.moments import Moments
-from .._report import Report, Verdict
+from .._report import Cause, Report, Verdict
 from . import power
 from .dependence_tests import dependence_findings
 from .evidence import Evidence, NonFinite
@@ -47,7 +47,7 @@ class _Outcome(NamedTuple):
 
     verdict: Verdict
     message: str
-    cause: str | None = None
+    cause: Cause | None = None
     detectable: dict[str, float] | None = None
     paths_needed: int | None = None
     notes: tuple[str, ...] = ()
