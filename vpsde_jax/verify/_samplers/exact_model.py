@@ -1,50 +1,128 @@
 """A perfect network, for samplers written in any framework."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+import functools
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ..._core.inputs import as_real, is_traced
+from ..._core.host_arrays import from_torch
+from ..._core.inputs import as_real, float_dtype, is_traced
+from ..._laws import components
 from ..._laws.mixture import Mixture
 from ..._schedules.base import Schedule
-from ..._schedules.discrete import Discrete
+from ..._schedules.processes import EDM
+from .clock import Clock, Values
+from .host_mixture import HostMixture, Points
+
+Quantity = Literal["noise", "x0", "velocity", "score"]
+# What the second argument is: an index or a time as the schedule has it, always a time, or σ/α.
+Unit = Literal["own", "time", "level"]
+
+_ANY_LEVEL = 1e18  # Its square still fits in float32.
 
 
-@dataclasses.dataclass(frozen=True)
 class ExactModel:
     """The ideal predictions for data from `mixture`, at states `x` of shape (..., d).
 
-    They take anything NumPy can convert, and return NumPy arrays; under a JAX trace they trace.
-    For a `Discrete`, t is an index into the table, and may be fractional. Otherwise it is a time.
+    They take NumPy, JAX or PyTorch arrays and return NumPy arrays; under a JAX trace they trace.
+    t is one value or one for each state. If the schedule has a table, t is an index into it, and
+    may be fractional. Otherwise it is a time.
     """
 
-    schedule: Schedule
-    mixture: Mixture
-    t_start: float  # The time of the states that the sampler is given.
-    t_end: float
+    def __init__(self, schedule: Schedule, mixture: Mixture, t_start: float, t_end: float):
+        self.schedule, self._mixture = schedule, mixture
+        self.t_start, self.t_end = t_start, t_end
+        self._data = HostMixture(mixture)
+
+    @property
+    def mixture(self) -> Mixture:
+        """The data."""
+        return self._mixture
 
     def noise(self, x: Any, t: Any) -> Any:
         """The ε-prediction."""
-        return self._predict(Mixture.predict_noise, x, t)
+        return self._predict("noise", "own", x, t)
 
     def x0(self, x: Any, t: Any) -> Any:
         """The x₀-prediction."""
-        return self._predict(Mixture.predict_x0, x, t)
+        return self._predict("x0", "own", x, t)
 
     def velocity(self, x: Any, t: Any) -> Any:
-        """The v-prediction, αε - σx₀."""
-        return self._predict(Mixture.predict_velocity, x, t)
+        """The v-prediction: αε - σx₀ if the variance is preserved, or else α′x₀ + σ′ε."""
+        return self._predict("velocity", "own", x, t)
 
     def score(self, x: Any, t: Any) -> Any:
         """∇ log p_t(x)."""
-        return self._predict(Mixture.predict_score, x, t)
+        return self._predict("score", "own", x, t)
 
-    def _predict(self, method: Callable[..., jax.Array], x: Any, t: Any) -> Any:
-        t = as_real(t, "t", np.float64)
-        if isinstance(self.schedule, Discrete):
-            t = (t + 1) / len(self.schedule.times)
-        result = method(self.mixture, self.schedule, x, t)
-        return result if is_traced(result) else np.array(result)
+    def denoise(self, x: Any, sigma: Any) -> Any:
+        """The x₀-prediction for x = x₀ + σε, as in EDM and k-diffusion, whatever the schedule."""
+        return self._predict("x0", "level", x, sigma)
+
+    @functools.cached_property
+    def _clock(self) -> Clock:
+        return Clock(self.schedule)
+
+    def _predict(self, quantity: Quantity, unit: Unit, x: Any, t: Any) -> Any:
+        if not is_traced(x, t):
+            return self._on_host(quantity, unit, from_torch(x), from_torch(t))
+        x = jnp.asarray(as_real(x, "x", float_dtype(x)))
+        t = jnp.asarray(as_real(t, "t", x.dtype))
+        return self._traced(quantity, unit, x, self._one_for_each(x, t))
+
+    def _on_host(self, quantity: Quantity, unit: Unit, x: Any, t: Any) -> np.ndarray:
+        x = np.asarray(x)
+        x = as_real(x, "x", np.float64 if x.dtype == np.float64 else np.float32)
+        t = np.ravel(self._one_for_each(x, as_real(np.asarray(t), "t", np.float64)))
+        t = t[0] if t.size and (t == t[0]).all() else t
+        with np.errstate(all="ignore"):
+            result = self._answer(quantity, unit, x.reshape(-1, x.shape[-1]), t)
+            return np.ascontiguousarray(result, x.dtype).reshape(x.shape)
+
+    def _one_for_each(self, x: Any, t: Any) -> Any:
+        if x.shape[-1:] != (self._data.size,):
+            raise ValueError(
+                f"The last axis of x must have length d = {self._data.size}, but the model was "
+                f"given the shape {x.shape}."
+            )
+        if t.size == 1:
+            return t.reshape(())
+        if t.size * self._data.size != x.size:
+            raise ValueError(f"t must be one value or have shape {x.shape[:-1]}, not {t.shape}.")
+        return t.reshape(x.shape[:-1])
+
+    def _answer(self, quantity: Quantity, unit: Unit, x: Points, named: Values) -> Points:
+        if (complaint := self._out_of_range(unit, named)) is not None:
+            raise ValueError(f"The model was given {complaint}.")
+        if unit == "level":
+            return self._data.predict(x, 1.0, named, 1.0, 0.0)
+        t = self._clock.time_of(named) if unit == "own" else named
+        alpha, sigma = self._clock.alpha(t), self._clock.sigma(t)
+        return self._data.predict(x, alpha, sigma, *self._factors(quantity, t, sigma))
+
+    def _out_of_range(self, unit: Unit, named: Values) -> str | None:
+        clock = self._clock
+        if unit == "level":
+            valid = np.all(np.isfinite(named) & (named >= 0))
+            return None if valid else f"σ = {np.min(named):g}, but takes a finite σ of 0 or more"
+        if clock.covers(clock.time_of(named) if unit == "own" else named):
+            return None
+        worst = np.min(named) if np.min(named) < 0 else np.max(named)
+        allowed = clock.range_in_words() if unit == "own" else f"times from 0 to {clock.t_max:g}"
+        return f"{worst:g}, which is outside its range: it takes {allowed}"
+
+    def _factors(self, quantity: Quantity, t: Values, sigma: Values) -> tuple[Values, Values]:
+        """The quantity in terms of x₀ and the score."""
+        if quantity == "velocity":
+            on_x0, on_noise = self._clock.velocity_weights(t)
+            return on_x0, -sigma * on_noise
+        return {"x0": (1.0, 0.0), "noise": (0.0, -sigma), "score": (0.0, 1.0)}[quantity]
+
+    def _traced(self, quantity: Quantity, unit: Unit, x: jax.Array, t: jax.Array) -> jax.Array:
+        if unit == "level":
+            return components.predict(self._mixture.components, EDM(_ANY_LEVEL), quantity, x, t)
+        if unit == "own" and self.schedule.entries is not None:
+            t = (t + 1) / self.schedule.entries
+        return components.predict(self._mixture.components, self.schedule, quantity, x, t)

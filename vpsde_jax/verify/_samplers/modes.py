@@ -7,18 +7,17 @@ the modes then have the right weights and each holds an exact Gaussian, even whe
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from ..._laws.mixture import Mixture
-from .._report import Report
 from .._statistics.evidence import gather_evidence
 from .._statistics.law import Law, spacing_of
 from .._statistics.scores import count_score, critical_score
 from .._statistics.verdict import Standard, judge
+from .outcome import Outcome
 
 
 def judge_modes(
@@ -27,29 +26,18 @@ def judge_modes(
     time: float,
     key: PRNGKeyArray,
     standard: Standard,
-    settings: dict[str, Any],
-) -> Report:
+) -> Outcome:
     """Each weight must be within tolerance of its own size, and each mode pass the usual tests."""
     paths, size = samples.shape
     weights, tolerance = np.asarray(target.weights), standard.tolerance
     standard = dataclasses.replace(standard, false_alarm=standard.false_alarm / (len(weights) + 1))
     law = Law(np.array([time]), (size,), np.zeros((1, size)), np.ones(1), np.ones(1))
-    shares, rows, reports = np.zeros(len(weights)), [], {}
+    shares, reports = np.zeros(len(weights)), {}
     with np.errstate(all="ignore"):
         for mode, z, spacing in _whitened_by_mode(samples, target, key):
             shares[mode] = len(z) / paths
             evidence = gather_evidence(law, len(z), spacing, [z[:, None]])
-            reports[mode] = judge(evidence, law, standard, settings)
-            rows.append(
-                {
-                    "mode": mode,
-                    "weight": weights[mode],
-                    "observed": shares[mode],
-                    "mean_error": max(z.mean(axis=0), key=abs).round(4),
-                    "std_error": max(z.std(axis=0) - 1, key=abs).round(4),
-                    "verdict": reports[mode].verdict,
-                }
-            )
+            reports[mode] = judge(evidence, law, standard, {})
 
     scores = count_score(
         shares * paths, paths, weights * (1 - tolerance), weights * (1 + tolerance)
@@ -58,16 +46,16 @@ def judge_modes(
     if scores.max() > critical:
         mode = int(scores.argmax())
         message = f"Mode {mode} holds {shares[mode]:.3g} of the samples, not {weights[mode]:.3g}."
-        return Report("fail", message, rows, settings, cause="weights")
+        return Outcome("fail", message, cause="weights")
     for mode, report in reports.items():
         if report.verdict == "fail":
             message = f"In mode {mode}: {report.message}"
-            return Report("fail", message, rows, settings, cause=report.cause)
+            return Outcome("fail", message, cause=report.cause)
 
     reach = np.abs(shares - weights) + critical * np.sqrt(weights * (1 - weights) / paths)
     if (reach <= tolerance * weights).all() and all(r.passed for r in reports.values()):
         message = f"Every mode's weight, mean and std are within a tolerance of {tolerance:g}."
-        return Report("pass", message, rows, settings)
+        return Outcome("pass", message)
     for_weights = (2 * critical / tolerance) ** 2 / weights[weights > 0].min()
     for_modes = ((report.paths_needed or 0) / weights[mode] for mode, report in reports.items())
     needed = math.ceil(max(2 * paths, for_weights, *for_modes))
@@ -75,7 +63,7 @@ def judge_modes(
         f"Nothing failed, but {paths:,} paths are too few to vouch for every mode. "
         f"Use about {needed:,}."
     )
-    return Report("inconclusive", message, rows, settings, paths_needed=needed)
+    return Outcome("inconclusive", message, paths_needed=needed)
 
 
 def _whitened_by_mode(

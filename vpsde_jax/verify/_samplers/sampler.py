@@ -1,38 +1,32 @@
 """Judge anyone's sampler on data whose score is exact."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from ..._core.inputs import (
-    MAX_STEPS,
-    as_count,
-    as_key,
-    first_index,
-    require_real,
-)
+from ..._core.formatting import Row
+from ..._core.inputs import Numbers, as_count, as_fraction, as_key, as_scalar
 from ..._core.memory import require_memory
 from ..._laws.mixture import Mixture
 from ..._schedules.base import Schedule, as_schedule
-from ..._schedules.discrete import Discrete
-from ...reverse._reference import exact_flow
 from .._report import Report, run_settings
-from .._statistics.law import spacing_of
 from .._statistics.verdict import Standard
-from .exact_model import ExactModel
-from .modes import judge_modes
-from .points import POINTS, judge_points
+from .clock import Clock
+from .consistency import Consistency, consistency
+from .convergent import convergence
+from .evidence import Evidence
+from .order import observed_order, order_outcome
+from .outcome import Outcome
+from .runner import Runner, Sampler
 from .start_error import start_error
+from .step_counts import StepCounts
+from .tolerance import accuracy
 
-Sampler = Callable[[ExactModel, Float[np.ndarray, "paths d"], int], Any]
-
-# Two of them do not divide 1000, which is where fixed strides go wrong.
-_DETERMINISTIC_STEPS = (60, 125, 250, 334)
-_STOCHASTIC_STEPS = (1000,)
+# Where a tolerance is judged if no count is given, for a deterministic and a stochastic sampler.
+_ACCURATE_COUNTS = (334, 1000)
 
 
 def sampler(
@@ -40,120 +34,174 @@ def sampler(
     schedule: Schedule,
     mixture: Mixture | None = None,
     *,
-    key: PRNGKeyArray,
-    steps: int | Sequence[int] | None = None,
+    key: PRNGKeyArray | None = None,
+    steps: int | Numbers | Sequence[Numbers] | None = None,
+    order: float | None = None,
     t_start: float | None = None,
     t_end: float = 0.0,
-    paths: int = 131_072,
-    tolerance: float = 0.05,
+    paths: int | None = None,
+    tolerance: float | None = None,
     false_alarm: float = 1e-6,
 ) -> Report:
     """Judge `sample(model, x, steps)`, which takes states `x` at `t_start` to `t_end`.
 
-    `x` is a float32 NumPy array drawn from the exact marginal, and `model` is an `ExactModel`. A
-    deterministic sampler is compared point by point with the exact flow, at each step count. A
-    stochastic one is judged by the law of `paths` samples, at the largest.
+    The sampler must be consistent at each step count, and converge to the right law.
+
+    Args:
+        sample: Is given an `ExactModel`, and float32 NumPy states from the exact marginal.
+        schedule: The process that the sampler reverses.
+        mixture: The data. By default, two modes in four coordinates, inside [-1, 1].
+        key: Draws the states. The sampler's own noise is its own affair.
+        steps: One or more step counts, or arrays of times. By default, six counts from 4 to 50.
+        order: The order of convergence that the sampler claims.
+        t_start: By default, the time of the sampler's first call.
+        t_end: 0 also allows an end at a table's first entry. Above `t_start`, it is an inversion.
+        paths: How many samples of the mixture a stochastic sampler draws.
+        tolerance: If given, the error allowed at the largest count, in the std of a mode.
+        false_alarm: The most probability of failing a right sampler by chance.
     """
-    data = (
-        Mixture([0.4, 0.6], [[-0.5], [1.5]], [[[0.36]], [[0.25]]]) if mixture is None else mixture
-    )
-    t_start = float(as_schedule(schedule).t_max) if t_start is None else t_start
-    if not t_start > t_end:
-        raise ValueError(f"t_start = {t_start:g} must be above t_end = {t_end:g}.")
-    standard = Standard(float(tolerance), float(false_alarm))
-    key, paths = as_key(key), as_count(paths, "paths", 10**9)
-    require_memory((paths, 8, *data.means.shape), np.float64, "Use fewer paths.")
-    start_key, mode_key = jax.random.split(key)
-    with jax.enable_x64(True):
-        target = jax.tree.map(np.asarray, data.noised(schedule, t_end))
-        starts = np.asarray(data.noised(schedule, t_start).sample(start_key, paths), np.float32)
+    data = default_data() if mixture is None else mixture
+    if not isinstance(data, Mixture):
+        raise ValueError(f"mixture must be a Mixture, not {type(data).__name__}.")
+    if not callable(sample):
+        raise ValueError(f"sample must be a function (model, x, steps), not {sample!r}.")
+    if order is not None and not as_scalar(order, "order") > 0:
+        raise ValueError(f"order must be positive, such as 1 or 2, not {order}.")
+    false_alarm = as_fraction(false_alarm, "false_alarm")
+    standard = None if tolerance is None else Standard(float(tolerance), false_alarm)
+    if paths is not None:
+        paths = as_count(paths, "paths", 10**9, least=2)
+        require_memory((paths, 8, *data.means.shape), np.float64, "Use fewer paths.")
+    key = jax.random.key(0) if key is None else as_key(key)
+    runner = _runner(sample, as_schedule(schedule), steps, t_start, t_end, key)
 
-    def run(x: np.ndarray, count: int) -> np.ndarray:
-        ends = np.asarray(sample(ExactModel(schedule, data, t_start, t_end), x.copy(), count))
-        require_real(ends.dtype, "The sampler's result")
-        if ends.shape != x.shape:
-            raise ValueError(
-                f"The sampler must return the shape of x, {x.shape}, not {ends.shape}."
-            )
-        return ends
+    evidence = Evidence(runner, data, paths, false_alarm)
+    if standard is not None and steps is None and not evidence.ignores_steps:
+        largest = min(_ACCURATE_COUNTS[evidence.stochastic], runner.counts.most)
+        evidence.judged = sorted({*evidence.judged, largest})
+    consistent = consistency(evidence)
 
-    # A seeded sampler's noise shows only between equal starts, and shared noise only between calls.
-    counts = _step_counts(steps, _DETERMINISTIC_STEPS, schedule)
-    twins = np.concatenate([run(np.repeat(starts[:1], 16, axis=0), counts[0]) for _ in range(2)])
-    # Errors are measured in the std of a typical mode.
-    unit = np.sqrt(
-        target.weights @ np.trace(target.covariances, axis1=1, axis2=2) / starts.shape[1]
-    )
-    with np.errstate(all="ignore"):
-        stochastic = bool(np.ptp(twins, axis=0).max() > 1e-4 * (unit + np.abs(twins).max()))
-    if stochastic:
-        counts = _step_counts(steps, _STOCHASTIC_STEPS, schedule)[-1:]
-    else:
-        starts = starts[:POINTS]
+    def later_outcomes() -> Iterator[Outcome | None]:
+        yield convergence(evidence, consistent.exponential)
+        yield order_outcome(evidence, consistent.exponential, order)
+        if standard is not None:
+            yield accuracy(evidence, standard, paths, key)
+
+    outcome = consistent.failure or _together(_vouching(evidence, consistent), later_outcomes())
     settings = run_settings(
         schedule=repr(schedule),
         weights=np.asarray(data.weights),
         means=np.asarray(data.means),
-        covariances=np.asarray(data.covariances),
+        covariances=np.asarray(data.covariances) if mixture is not None else None,
         key=key,
-        steps=counts,
-        t_start=t_start,
-        t_end=t_end,
-        paths=len(starts),
+        steps=evidence.judged,
+        order=order,
+        t_start=runner.t_start,
+        t_end=runner.t_end,
+        paths=evidence.paths,
         tolerance=tolerance,
         false_alarm=false_alarm,
     )
-
-    results = [run(starts, count) for count in counts]
-    if broken := [
-        (count, ends)
-        for count, ends in zip(counts, results, strict=True)
-        if not np.isfinite(ends).all()
-    ]:
-        count, ends = broken[0]
-        index = list(first_index(~np.isfinite(ends)))
-        message = f"With {count} steps, the result is NaN or infinite at {index}."
-        report = Report("fail", message, [], settings, cause="non-finite")
-    elif stochastic:
-        report = judge_modes(results[0], target, t_end, mode_key, standard, settings)
-    else:
-        distances = [
-            _distances(ends, starts, schedule, data, t_start, t_end, unit) for ends in results
-        ]
-        report = judge_points(
-            np.stack(distances, axis=1), counts, tolerance, spacing_of(results[0].dtype), settings
-        )
-    mean, std = start_error(schedule, data, t_start, t_end, stochastic) / unit
-    note = (
-        f"Not judged: starting from N(0, 1) would also move the mean by {mean:.2g}σ and the std by "
-        f"{std:.2g}σ, whatever the number of steps."
-    )
-    return dataclasses.replace(
-        report, start_error={"mean": mean, "std": std}, notes=(*report.notes, note)
-    )
+    return _report(evidence, consistent, outcome, settings)
 
 
-def _step_counts(
-    steps: int | Sequence[int] | None, defaults: Sequence[int], schedule: Schedule
-) -> list[int]:
-    if steps is None:
-        most = len(schedule.times) if isinstance(schedule, Discrete) else MAX_STEPS
-        return sorted({min(count, most) for count in defaults})
-    if not np.size(steps):
-        raise ValueError("steps is empty. Give at least one step count.")
-    return [as_count(count, "steps", MAX_STEPS) for count in np.unique(steps).tolist()]
+def default_data() -> Mixture:
+    """Two modes that clipping to [-1, 1] hardly touches, and that no swap of axes preserves."""
+    means = [[-0.3, 0.25, -0.1, -0.2], [0.25, -0.2, 0.3, 0.1]]
+    return Mixture([0.4, 0.6], means, [0.19**2 * np.eye(4), 0.21**2 * np.eye(4)])
 
 
-def _distances(
-    ends: np.ndarray,
-    starts: np.ndarray,
+def _runner(
+    sample: Sampler,
     schedule: Schedule,
-    data: Mixture,
-    t_start: float,
+    steps: Any,
+    t_start: float | None,
     t_end: float,
-    unit: float,
-) -> Float[np.ndarray, "2 points"]:
-    """Each point's error, and how far its start would have to move to account for it."""
-    forward = (ends - exact_flow(schedule, data, starts, t_start, t_end)) / unit
-    backward = (exact_flow(schedule, data, ends, t_end, t_start) - starts) / starts.std()
-    return np.sqrt(np.mean(np.square([forward, backward]), axis=2))
+    key: PRNGKeyArray,
+) -> Runner:
+    clock = Clock(schedule)
+    ends = [as_scalar(clock.t_max if t_start is None else t_start, "t_start"), t_end]
+    start, end = np.minimum(schedule.checked_times(ends, "t_start or t_end", float), clock.t_max)
+    if start == end:
+        raise ValueError(
+            f"t_start and t_end are both {start:g}, so there is nothing to sample. For an "
+            "inversion, pass t_start=0 too."
+        )
+    seed = tuple(np.asarray(jax.random.key_data(key)).tolist())
+    counts = StepCounts(steps, schedule.entries)
+    return Runner(sample, schedule, clock, counts, float(start), float(end), seed)
+
+
+def _vouching(evidence: Evidence, consistent: Consistency) -> str:
+    if not consistent.exponential:
+        return "The sampler is a general solver, so it is judged by its limit and not step by step."
+    counts = ", ".join(str(count) for count in evidence.judged if count not in evidence.refusals)
+    return f"With {counts} steps, the sampler is exact on a point at every call of the model."
+
+
+def _together(opening: str, outcomes: Iterator[Outcome | None]) -> Outcome:
+    """The first failure, or else the first doubt, or else all that is vouched for."""
+    found = []
+    for outcome in filter(None, outcomes):
+        if outcome.verdict == "fail":
+            return outcome
+        found.append(outcome)
+    doubts = (outcome for outcome in found if outcome.verdict == "inconclusive")
+    return next(doubts, Outcome("pass", " ".join([opening, *(each.message for each in found)])))
+
+
+def _report(
+    evidence: Evidence, consistent: Consistency, outcome: Outcome, settings: dict[str, Any]
+) -> Report:
+    counts = [count for count in evidence.judged if evidence.measurement(count) is not None]
+    rows = [_row(evidence, count) for count in counts]
+    shown = consistent.failing_count or counts[-1]
+    trace, order = evidence.trace(shown), observed_order(evidence)
+    notes = [] if order is None else [f"Observed order of the result: {order}."]
+    for count in sorted(evidence.refusals):
+        error = evidence.refusals[count].__cause__
+        notes.append(f"Left out: {count} steps, which the sampler refuses with {error!r:.120}.")
+    start = None
+    if counts and not evidence.runner.inverts:
+        time = evidence.measurements[counts[-1]].start
+        shifts = start_error(evidence.runner, evidence.mixture, time, evidence.stochastic)
+        start = dict(zip(("mean", "std"), (shifts / evidence.gauge.unit).tolist(), strict=True))
+        notes.append(
+            f"Not judged: starting from pure noise at {evidence.runner.clock.describe(time)} would "
+            f"also move the mean by {start['mean']:.2g}σ and the std by {start['std']:.2g}σ."
+        )
+    measured = evidence.measurements.get(shown)
+    return Report(
+        outcome.verdict,
+        outcome.message,
+        rows,
+        settings,
+        cause=outcome.cause,
+        diagnosis=outcome.diagnosis,
+        paths_needed=outcome.paths_needed,
+        order=None if order is None else order.value,
+        start_error=start,
+        eta=_eta(evidence, shown),
+        model_calls=None if measured is None else measured.evaluations,
+        trace=None if trace is None else trace.rows(consistent.row),
+        notes=tuple(notes),
+    )
+
+
+def _eta(evidence: Evidence, count: int) -> float | None:
+    if not evidence.stochastic:
+        return 0.0
+    trace = evidence.trace(count)
+    return None if trace is None else round(trace.eta, 2)
+
+
+def _row(evidence: Evidence, count: int) -> Row:
+    found, trace = evidence.measurements[count], evidence.trace(count)
+    return {
+        "steps": count,
+        "model_calls": found.evaluations,
+        "start": float(np.round(evidence.runner.clock.name_of(found.start), 6)),
+        "on_a_point": None if trace is None else trace.fit,
+        "eta": _eta(evidence, count),
+        **{name: float(value) for name, value in found.columns.items()},
+    }

@@ -1,0 +1,75 @@
+"""A mixture's denoiser in NumPy: a JAX call for each step would cost more than the sampler."""
+
+import numpy as np
+from jaxtyping import Float
+
+from ..._laws.mixture import Mixture
+from .clock import Values
+
+Points = Float[np.ndarray, "n d"]
+
+
+class HostMixture:
+    """Each component in its own principal axes, where noise only adds to the variances."""
+
+    def __init__(self, mixture: Mixture):
+        weights, means, covariances = (np.asarray(part, float) for part in mixture.components)
+        present = weights > 0
+        self.weights, self.means = weights[present], means[present]
+        covariances = covariances[present]
+        self.size = means.shape[1]
+        self.variances, self.axes = np.diagonal(covariances, 0, 1, 2), None
+        if np.count_nonzero(covariances) > self.variances.size:
+            self.variances, self.axes = np.linalg.eigh(covariances)
+
+    def sample(self, random: np.random.Generator, count: int) -> Points:
+        modes = random.choice(len(self.weights), count, p=self.weights)
+        deviations = np.sqrt(self.variances[modes]) * random.normal(size=(count, self.size))
+        for k in range(len(self.weights)):
+            deviations[modes == k] = self._out_of_axes(k, deviations[modes == k].T).T
+        return self.means[modes] + deviations
+
+    def typical_std(self, alpha: float = 1.0, sigma: float = 0.0) -> float:
+        """That of one coordinate of one mode, once noised. Errors are in this unit."""
+        return float(np.sqrt(alpha**2 * self.weights @ self.variances.mean(axis=1) + sigma**2))
+
+    def predict(
+        self, x: Points, alpha: Values, sigma: Values, on_x0: Values, on_score: Values
+    ) -> Points:
+        """on_x0·E[x₀ | x] + on_score·score, with one of each factor or one for each point."""
+        shares, whitened, stds = self.modes_of(x, alpha, sigma)
+        total = np.zeros(x.shape[::-1])
+        for k, (share, z, std) in enumerate(zip(shares, whitened, stds, strict=True)):
+            z *= (on_x0 * alpha * self.variances[k, :, None] - on_score) / std
+            part = self._out_of_axes(k, z)
+            part += on_x0 * self.means[k, :, None]
+            part *= share
+            total += part
+        return total.T
+
+    def modes_of(
+        self, x: Points, alpha: Values, sigma: Values
+    ) -> tuple[Float[np.ndarray, "k n"], list[Float[np.ndarray, "d n"]], list[Values]]:
+        """Each mode's probability at each point, the points whitened by it, and its stds."""
+        # NumPy is slow along a short last axis.
+        columns = np.ascontiguousarray(x.T, float)
+        whitened, stds = [], []
+        for k, (mean, variance) in enumerate(zip(self.means, self.variances, strict=True)):
+            stds.append(np.sqrt(alpha**2 * variance[:, None] + sigma**2))
+            z = columns - alpha * mean[:, None]
+            z = z if self.axes is None else self.axes[k].T @ z
+            z *= 1 / stds[k]
+            whitened.append(z)
+        if len(stds) == 1:
+            return np.ones((1, 1)), whitened, stds
+        logs = np.stack(
+            [
+                np.log(weight) - np.log(std).sum(axis=0) - np.einsum("dn,dn->n", z, z) / 2
+                for weight, z, std in zip(self.weights, whitened, stds, strict=True)
+            ]
+        )
+        shares = np.exp(logs - logs.max(axis=0))
+        return shares / shares.sum(axis=0), whitened, stds
+
+    def _out_of_axes(self, k: int, z: Float[np.ndarray, "d n"]) -> Float[np.ndarray, "d n"]:
+        return z if self.axes is None else self.axes[k] @ z
