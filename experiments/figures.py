@@ -12,6 +12,7 @@ import euler_maruyama
 import orders
 import product_to_integral
 import reverse_time
+import sampler_trace
 import variance_preserved
 
 EXPERIMENTS = (
@@ -22,6 +23,7 @@ EXPERIMENTS = (
     product_to_integral,
     breakdown,
     reverse_time,
+    sampler_trace,
 )
 
 if __name__ == "__main__":

@@ -47,7 +47,6 @@ def draw(small):
             fillstyle="none",
             label=label,
         )
-    errors.axhline(0.05, color="0.3", linestyle=":", label="tolerance")
     errors.set(xlabel="steps", ylabel="distance from the exact flow, in σ")
     errors.legend(loc="lower left", fontsize="small")
     return axes

@@ -1,145 +1,190 @@
+"""The interface of `verify.sampler`: what it takes, what it reports, and how it refuses."""
+
+import json
+
+import diffrax
 import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracles import SD_BETAS, beta
+from samplers import BETAS, SD, SD_BETAS, TABLE, ddim, ddpm, edm, euler, leading, products
 
 import vpsde_jax as vp
 
-LINEAR, SD = vp.Linear(), vp.Discrete(SD_BETAS)
+LINEAR = vp.Linear()
 GAUSSIAN = vp.Mixture([1], [[2]], [[[0.25]]])
-ALPHA_BAR = np.append(np.cumprod(1 - SD_BETAS), 1)
-
-
-def euler(score_share=1.0, noise_share=1.0):
-    def sample(model, x, steps):
-        rng = np.random.default_rng(0)
-        for t in 1 - np.arange(steps) / steps:
-            h = np.float32(beta(t) / steps)
-            x = x + h * (x / 2 + score_share * model.score(x, t))
-            x += noise_share * h**0.5 * rng.standard_normal(x.shape, np.float32)
-        return x
-
-    return sample
-
-
-def ddim(fixed_stride):
-    def sample(model, x, steps):
-        ks = np.round(np.linspace(1000, 0, steps + 1)).astype(int) - 1
-        for k, target in zip(ks[:-1], ks[1:], strict=True):
-            a = ALPHA_BAR[max(k - 1000 // steps, -1) if fixed_stride else target]
-            x = a**0.5 * model.x0(x, k) + (1 - a) ** 0.5 * model.noise(x, k)
-        return x
-
-    return sample
-
-
-@pytest.mark.parametrize(
-    ("score_share", "noise_share"),
-    [(-1, 1), (0.5, 1), (1, 0), (-0.5, 0), (0.25, 0), (1, 1.15)],
-    ids=[
-        "flipped sign",
-        "half the score, as in the ODE",
-        "missing noise",
-        "flipped ODE",
-        "half in the ODE",
-        "too much noise",
-    ],
-)
-def test_wrong_samplers_fail(score_share, noise_share, key):
-    report = vp.verify.sampler(
-        euler(score_share, noise_share), LINEAR, key=key, steps=200, paths=20_000
-    )
-    assert report.verdict == "fail", report
-
-
-def test_a_stochastic_sampler_passes_given_enough_paths(key):
-    vp.verify.sampler(euler(), LINEAR, key=key, steps=500).assert_passed()
-    assert (
-        vp.verify.sampler(euler(), LINEAR, key=key, steps=200, paths=500).verdict == "inconclusive"
-    )
-
-
-def test_wrong_mode_weights_fail(key):
-    def modes(weights):
-        return vp.Mixture(weights, [[3, 3], [-3, 0]], [np.eye(2), [[1, 0.5], [0.5, 1]]])
-
-    def drawing_from(mixture):
-        return lambda model, x, steps: mixture.sample(jax.random.fold_in(key, 7), len(x))
-
-    assert vp.verify.sampler(drawing_from(modes([1, 1])), LINEAR, modes([1, 1]), key=key)
-    assert (
-        vp.verify.sampler(drawing_from(modes([9, 11])), LINEAR, modes([1, 1]), key=key).cause
-        == "weights"
-    )
-
-
-def test_a_deterministic_sampler_passes_with_its_order(key):
-    report = vp.verify.sampler(ddim(fixed_stride=False), SD, key=key)
-    report.assert_passed()
-    assert abs(report.order - 1) < 0.1
-    assert vp.verify.sampler(euler(0.5, 0), LINEAR, key=key)
-
-
-def test_a_fixed_stride_fails_where_the_steps_do_not_divide_the_table(key):
-    assert vp.verify.sampler(ddim(fixed_stride=True), SD, key=key, steps=250)
-    assert "with 334 steps" in vp.verify.sampler(ddim(fixed_stride=True), SD, key=key).message
-
-
-def test_the_error_of_starting_from_a_standard_normal(key):
-    alpha = ALPHA_BAR[999] ** 0.5
-    variance = 1 - 0.75 * alpha**2
-    flow = vp.verify.sampler(ddim(fixed_stride=False), SD, GAUSSIAN, key=key, steps=250)
-    assert flow.passed
-    assert_allclose(flow.start_error["mean"], 2 * alpha / variance**0.5, 0.03)
-    sde = vp.verify.sampler(
-        lambda model, x, steps: GAUSSIAN.sample(key, len(x)), SD, GAUSSIAN, key=key
-    )
-    assert_allclose(sde.start_error["mean"], 2 * alpha * (0.25 * alpha / variance) / 0.5, 0.03)
-
-
-def test_bad_results(key):
-    assert (
-        vp.verify.sampler(lambda model, x, steps: x * np.nan, LINEAR, key=key).cause == "non-finite"
-    )
-    with pytest.raises(ValueError, match="shape of x"):
-        vp.verify.sampler(lambda model, x, steps: x[:, 0], LINEAR, key=key)
+TILTED = vp.Mixture([1, 2], [[1, 1], [-1, 0]], [np.eye(2), [[1, 0.5], [0.5, 1]]])
 
 
 def exact(model, x, steps):
     return vp.reverse.exact_flow(model.schedule, model.mixture, x, model.t_start, model.t_end)
 
 
+@pytest.mark.parametrize("schedule", [SD, vp.SubVP(LINEAR), vp.RectifiedFlow()], ids=repr)
+def test_the_model_agrees_with_the_mixture(schedule, rng, x64):
+    model = vp.verify.ExactModel(schedule, TILTED, 1.0, 0.0)
+    x, t = rng.normal(size=(5, 2)), np.array([0.001, 0.02, 0.3137, 0.5, 1.0])
+    named = t if schedule.entries is None else 1000 * t - 1
+    for name in ("noise", "x0", "velocity", "score"):
+        expected = getattr(TILTED, f"predict_{name}")(schedule, x, t)
+        assert_allclose(getattr(model, name)(x, named), expected, 1e-6, 1e-8)
+        assert_allclose(getattr(model, name)(x[2], named[2]), expected[2], 1e-6, 1e-8)
+
+
+def test_denoise_takes_unscaled_states_on_any_schedule():
+    model = vp.verify.ExactModel(SD, GAUSSIAN, 1.0, 0.0)
+    expected = 2 + 0.25 / (0.25 + 9) * (5 - 2)
+    assert_allclose(model.denoise(np.array([[5.0]]), 3.0), expected)
+    assert_allclose(jax.jit(model.denoise)(jnp.array([[5.0]]), 3.0), expected, 1e-6)
+
+
+def test_the_report_has_the_order_eta_and_calls(key):
+    report = vp.verify.sampler(ddim(), TABLE, key=key)
+    assert abs(report.order - 1) < 0.1
+    assert (report.eta, report.model_calls) == (0, 50)
+    assert [row["model_calls"] for row in report.rows] == [4, 7, 13, 20, 30, 50]
+    json.dumps(report.to_dict(), allow_nan=False)
+    assert_allclose(vp.verify.sampler(ddim(eta=0.5), TABLE, steps=20).eta, 0.5, atol=0.02)
+
+
+def test_a_fixed_stride_fails_only_at_counts_that_do_not_divide_the_table():
+    assert vp.verify.sampler(ddim("fixed stride"), TABLE, steps=[20, 250])
+    report = vp.verify.sampler(ddim("fixed stride"), TABLE, steps=30)
+    # The timesteps are 999, 966 and 932, and the stride is 33.
+    assert "call 3 names index 932, but its state is at index 933" in report.diagnosis
+    assert [row["call"] for row in report.trace if row["first_wrong"]] == [3]
+    ax = vp.plot.trace(report)
+    assert "932" in ax.get_legend().get_texts()[-1].get_text()
+    plt.close(ax.figure)
+
+
+def test_accuracy_is_judged_only_with_a_tolerance(key):
+    assert vp.verify.sampler(ddim(), TABLE, steps=20, key=key)
+    report = vp.verify.sampler(ddim(), TABLE, steps=20, tolerance=0.05, key=key)
+    assert "consistent, but ends" in report.message
+    assert vp.verify.sampler(ddim(), TABLE, tolerance=0.05, key=key)
+    noisy = {"steps": 20, "tolerance": 0.05, "paths": 8192, "key": key}
+    assert "consistent, but inaccurate" in vp.verify.sampler(ddpm(), TABLE, **noisy).message
+
+
+def test_states_start_at_the_first_call_and_that_error_is_apart(key):
+    report = vp.verify.sampler(ddim(betas=SD_BETAS, spacing=leading), SD, GAUSSIAN, steps=30)
+    assert report.passed
+    assert report.rows[0]["start"] == 957
+    alpha = products(SD_BETAS)[957] ** 0.5
+    assert_allclose(report.start_error["mean"], 2 * alpha / (1 - 0.75 * alpha**2) ** 0.5, 0.03)
+
+
+def test_a_start_that_the_caller_names_is_held_to():
+    report = vp.verify.sampler(ddim(), TABLE, steps=20, t_start=0.6)
+    assert "call 1 names index 999, but its state is at index 599" in report.diagnosis
+
+
+def test_a_refused_count_is_left_out_unless_the_caller_gave_it():
+    def sample(model, x, steps):
+        assert 1000 % steps == 0, "steps must divide 1000"
+        return ddim()(model, x, steps)
+
+    report = vp.verify.sampler(sample, TABLE)
+    assert report.passed
+    assert [row["steps"] for row in report.rows] == [4, 20, 50]
+    assert "Left out: 7 steps" in str(report)
+    with pytest.raises(ValueError, match="With 7 steps, the sampler raised AssertionError: steps"):
+        vp.verify.sampler(sample, TABLE, steps=7)
+
+
+def test_arrays_of_times_stand_for_counts():
+    def sample(model, x, times):
+        for now, then in zip(times[:0:-1], times[-2::-1], strict=True):
+            x += (then - now) * model.velocity(x, np.full(len(x), now))
+        return x
+
+    flow = vp.RectifiedFlow()
+    grids = [vp.time_grid(flow, steps, "quadratic", t_max=1.0) for steps in (10, 20)]
+    report = vp.verify.sampler(sample, flow, steps=grids)
+    assert report.passed
+    assert [row["steps"] for row in report.rows] == [10, 20]
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "pass"), (1, "fail")])
+def test_a_sampler_under_scan_is_traced(shift, verdict):
+    table = jnp.asarray(products(BETAS), jnp.float32)
+
+    def sample(model, x, steps):
+        def step(x, indices):
+            k, j = indices
+            noise = model.noise(x, k - shift)
+            x0 = (x - jnp.sqrt(1 - table[k]) * noise) / jnp.sqrt(table[k])
+            return jnp.sqrt(table[j]) * x0 + jnp.sqrt(1 - table[j]) * noise, None
+
+        ks = np.linspace(999, -1, steps + 1).round().astype(np.int32)
+        return jax.lax.scan(step, jnp.asarray(x), (ks[:-1], ks[1:]))[0]
+
+    report = vp.verify.sampler(sample, TABLE, steps=20)
+    assert report.verdict == verdict, report
+    assert shift == 0 or "off by one" in report.diagnosis
+
+
+def test_reverse_flow_gives_a_table_times_for_indices():
+    def sample(model, x, steps):
+        return vp.reverse.flow(TABLE, model.score, x, 1.0, 0.0, steps=steps, solver=diffrax.Euler())
+
+    assert "a time for an index" in vp.verify.sampler(sample, TABLE, steps=25).diagnosis
+
+
+def test_the_mixtures_predictions_take_times_and_count_as_calls():
+    def sample(model, x, steps):
+        for k in range(steps, 0, -1):
+            score = model.mixture.predict_score(model.schedule, x, k / steps)
+            x = x + float(BETAS[1000 * k // steps - 1]) * 500 / steps * (x + np.asarray(score))
+        return x
+
+    report = vp.verify.sampler(sample, TABLE, steps=25)
+    assert (report.verdict, report.model_calls) == ("pass", 25), report
+
+
+def test_a_negative_radicand_at_few_steps_fails():
+    def sample(model, x, steps):
+        return edm(heun=False)(model, x, steps) * np.sqrt(np.float32(steps - 5) / abs(steps - 5))
+
+    report = vp.verify.sampler(sample, vp.EDM())
+    assert report.cause == "non-finite"
+    assert report.message.startswith("With 4 steps")
+
+
+def test_a_sampler_that_ignores_steps_is_run_once():
+    assert vp.verify.sampler(lambda model, x, _: ddim()(model, x, 500), TABLE).passed
+    few = vp.verify.sampler(lambda model, x, _: ddim()(model, x, 10), TABLE)
+    assert few.verdict == "inconclusive"
+
+
+def test_too_few_paths_are_inconclusive(key):
+    report = vp.verify.sampler(euler(), LINEAR, steps=50, paths=500, key=key)
+    assert (report.verdict, report.paths_needed) == ("inconclusive", 8192)
+
+
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("spoil", "words"),
     [
-        (lambda ends, x, steps: ends.clip(-2.2, 2.2), "some points"),
-        (lambda ends, x, steps: np.concatenate([ends[:2000], x[2000:]]), "some points"),
-        (lambda ends, x, steps: ends + 0.015, "stopped falling"),
-        (lambda ends, x, steps: ends + {60: 0.04, 125: 0.3}.get(steps, 0), "with 125 steps"),
+        (lambda ends, x, steps: np.concatenate([ends[:506], ends[506:] + 0.3]), "some points"),
+        (lambda ends, x, steps: ends + 0.015, "wrong flow"),
+        (lambda ends, x, steps: ends + {125: 0.3}.get(steps, 0), "some counts only"),
+        (lambda ends, x, steps: ends + 14 * (steps in (60, 125, 250)), "some counts only"),
     ],
 )
-def test_errors_that_a_mean_would_hide(spoil, message, key):
-    report = vp.verify.sampler(
-        lambda model, x, steps: spoil(exact(model, x, steps), x, steps), LINEAR, key=key
-    )
-    assert report.verdict == "fail"
-    assert message in report.message
+def test_errors_that_one_count_or_a_mean_would_hide(spoil, words, key):
+    def sample(model, x, steps):
+        return spoil(exact(model, x, steps), x, steps)
 
-
-def test_narrow_modes_and_an_infinite_beta_at_the_start(key):
-    corners = vp.Mixture([1, 1], [[2, 2], [-2, 2]], np.tile(0.01 * np.eye(2), (2, 1, 1)))
-    assert (
-        vp.verify.sampler(exact, vp.Sigmoid(), corners, key=key, steps=10).settings["t_start"] == 1
-    )
-    assert vp.verify.sampler(
-        ddim(fixed_stride=False), SD, corners, key=key, steps=1000, tolerance=0.1
-    )
+    report = vp.verify.sampler(sample, LINEAR, steps=[60, 125, 250, 334], key=key)
+    assert words in report.diagnosis, report
 
 
 def test_the_largest_error_is_the_largest(key):
     def sample(model, x, steps):
-        return exact(model, x, steps) + 0.1 * (np.arange(len(x)) == 3)[:, None]
+        return exact(model, x, steps) + 0.1 * (np.arange(len(x)) == 300)[:, None]
 
     report = vp.verify.sampler(sample, LINEAR, GAUSSIAN, key=key, steps=40)
     assert_allclose(report.rows[0]["largest_error"], 0.1 / 0.5, 1e-6)
@@ -149,4 +194,32 @@ def test_small_errors_in_float64_have_an_order(key):
     def sample(model, x, steps):
         return exact(model, x, steps) + 1 / steps**3
 
-    assert_allclose(vp.verify.sampler(sample, LINEAR, key=key).order, 3, 0.01)
+    report = vp.verify.sampler(sample, LINEAR, key=key, order=3)
+    assert report.passed
+    assert_allclose(report.order, 3, 0.01)
+
+
+def test_misuse_of_the_model_is_named():
+    assert "never calls the model" in vp.verify.sampler(lambda m, x, n: x, LINEAR).message
+    report = vp.verify.sampler(lambda model, x, steps: model.x0(x, 1.5), LINEAR)
+    assert "call 1 gives the model 1.5, which is outside its range" in report.message
+    with pytest.raises(ValueError, match="indices from 0 to 999"):
+        vp.verify.ExactModel(SD, GAUSSIAN, 1.0, 0.0).noise(np.ones((1, 1)), 1000)
+
+
+@pytest.mark.parametrize(
+    ("sample", "options", "words"),
+    [
+        (lambda model, x, steps: x[:, 0], {}, "shape of x"),
+        (lambda model, x, steps: None, {}, "returned None"),
+        (lambda model, x, steps: 1 / 0, {}, "raised ZeroDivisionError"),
+        (lambda model, x, steps: model.x0(x[:, :2], 0.5), {}, "last axis"),
+        (exact, {"steps": []}, "empty"),
+        (exact, {"steps": 0}, "at least 1"),
+        (exact, {"order": 0}, "positive"),
+        (exact, {"t_end": 1.0}, "nothing to sample"),
+    ],
+)
+def test_bad_calls_are_refused(sample, options, words):
+    with pytest.raises(ValueError, match=words):
+        vp.verify.sampler(sample, LINEAR, **options)

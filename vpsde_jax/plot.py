@@ -10,11 +10,12 @@ from ._core.inputs import Numbers
 from ._schedules.base import Schedule
 from .convergence._study import Study
 from .verify._comparison import has_own_starts
+from .verify._report import Report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["convergence", "cost", "moments", "paths", "schedules", "subplots"]
+__all__ = ["convergence", "cost", "moments", "paths", "schedules", "subplots", "trace"]
 
 ErrorKind = Literal["strong", "weak"]
 Quantity = Literal["beta", "alpha_bar", "sigma", "diffusion", "log_snr"]
@@ -162,6 +163,37 @@ def cost(
     """Error against the times that `convergence.seconds` measured for each study."""
     ax = _errors(studies, seconds, kind, ax)
     ax.set(xlabel="seconds")
+    return ax
+
+
+def trace(report: Report, ax: "Axes | None" = None) -> "Axes":
+    """A sampler's signal and noise on one-point data, against those that each call names."""
+    if not report.trace:
+        raise ValueError(
+            "This report has no trace. Pass one from verify.sampler or verify.scheduler, for a "
+            "sampler that is not an inversion and calls the model on all paths at once."
+        )
+    ax = ax or subplots()[0]
+    calls = [row for row in report.trace if row["call"] is not None and row["sigma"] > 0]
+    numbers = [row["call"] for row in calls]
+    for found, due, label, marker in (
+        ("signal", "alpha", "signal against α", "o"),
+        ("noise", "sigma", "noise against σ", "s"),
+    ):
+        errors = [100 * (row[found] / row[due] - 1) if row[due] else np.nan for row in calls]
+        ax.plot(numbers, errors, marker=marker, markersize=4, fillstyle="none", label=label)
+    for row in report.trace:
+        if row["first_wrong"] and row["call"] is None:
+            ax.axvline(max(numbers, default=0) + 1, color="C3", ls=":", label="the result is wrong")
+        elif row["first_wrong"]:
+            label = f"first wrong call, which names {row['t']:.4g}"
+            ax.axvline(row["call"], color="C3", ls=":", label=label)
+    # Rounding must not fill the picture of an exact sampler.
+    bottom, top = ax.get_ylim()
+    ax.set(xlabel="call of the model", ylabel="error in %", ylim=(min(bottom, -1), max(top, 1)))
+    ax.axhline(0, color="0.8", zorder=0)
+    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    _legend_above_data(ax, columns=2)
     return ax
 
 
