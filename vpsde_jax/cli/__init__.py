@@ -7,7 +7,7 @@ import gc
 
 import typer
 
-from . import check, converge, schedule, simulate, verify
+from . import audit, check, converge, schedule, simulate, verify
 from .statuses import with_exit_statuses
 from .stopping import stop_on_signals
 
@@ -22,6 +22,7 @@ for _command in (
     verify.verify,
     simulate.simulate,
     check.check,
+    audit.audit,
     converge.converge,
     schedule.schedule,
 ):

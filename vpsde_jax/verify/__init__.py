@@ -6,6 +6,7 @@ from ._forward import moments, samples
 from ._report import Report
 from ._samplers.exact_model import ExactModel
 from ._samplers.sampler import sampler
+from ._schedulers.audit import scheduler
 
 __all__ = [
     "Comparison",
@@ -17,4 +18,5 @@ __all__ = [
     "noising",
     "sampler",
     "samples",
+    "scheduler",
 ]
