@@ -34,6 +34,8 @@ def test_examples_run_and_links_lead_somewhere(page):
         if name.startswith("test_") and ("torch" not in name or importlib.util.find_spec("torch")):
             example()
     for line in re.findall(r"^vpsde (.*)", text, re.MULTILINE):
+        if line.startswith("audit") and not importlib.util.find_spec("torch"):
+            continue
         result = CliRunner().invoke(app, shlex.split(line))
         assert result.exit_code == 0, result.output
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
