@@ -77,7 +77,8 @@ def ddpm(bug=None, large=False, spacing=trailing, clip=False, seed=0):
             beta = BETAS[k] if bug == "betas not respaced" else 1 - now / then
             x0 = (x - (1 - now) ** 0.5 * model.noise(x, k - (bug == "k - 1"))) / now**0.5
             x0 = x0.clip(-1, 1) if clip else x0
-            x = (then**0.5 * beta * x0 + (1 - beta) ** 0.5 * (1 - then) * x) / (1 - now)
+            signal = now if bug == "the wrong product in the mean" else then
+            x = (signal**0.5 * beta * x0 + (1 - beta) ** 0.5 * (1 - then) * x) / (1 - now)
             variance = beta if large else beta * (1 - then) / (1 - now)
             if bug == "noise after the last step" and j < 0:
                 variance = beta
@@ -140,6 +141,10 @@ def plms(bug=None):
     table = products(SD_BETAS)
     weights = [[1], [3 / 2, -1 / 2], [23 / 12, -16 / 12, 5 / 12], np.array([55, -59, 37, -9]) / 24]
 
+    def step(x, eps, k, j):
+        x0 = (x - (1 - table[k]) ** 0.5 * eps) / table[k] ** 0.5
+        return table[j] ** 0.5 * x0 + (1 - table[j]) ** 0.5 * eps
+
     def sample(model, x, steps):
         ks, history = trailing(steps), []
         for k, j in zip(ks[:-1], ks[1:], strict=True):
@@ -148,8 +153,9 @@ def plms(bug=None):
             eps = sum(w * e for w, e in zip(weights[len(history) - 1], ordered, strict=True))
             if bug == "a wrong weight" and len(history) == 4:
                 eps = eps + history[2] / 24
-            x0 = (x - (1 - table[k]) ** 0.5 * eps) / table[k] ** 0.5
-            x = table[j] ** 0.5 * x0 + (1 - table[j]) ** 0.5 * eps
+            if bug == "a warm-up at the old time" and len(history) == 1:
+                eps = (eps + model.noise(step(x, eps, k, j), k)) / 2
+            x = step(x, eps, k, j)
         return x
 
     return sample

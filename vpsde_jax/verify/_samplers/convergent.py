@@ -24,6 +24,7 @@ _FEW_STEPS = 50  # The most that samplers for distilled models take.
 _FINE = 500  # With this many calls, no right solver is still _FAR off.
 _FAR = 0.25
 _FALLEN = 0.6  # What is left of an error that falls, after four times the steps.
+_RISEN = 1.3  # An error that grows this much does not come from steps that are too long.
 _STRAY = 1.0  # In σ.
 _NOTICEABLE = 0.05  # A relative error in a state that is worth naming.
 
@@ -58,7 +59,8 @@ def convergence(evidence: Evidence, exponential: bool) -> Outcome:
         return Outcome("pass", f"It takes too few steps, {counts[-1]}, to show its limit.")
     falls = errors[-1] < _FALLEN * errors[0]
     stalls = counts[-1] >= _FINE and errors[-1] > _FAR and not falls
-    if (limit.status == "wrong" or stalls) and not _still_unresolved(evidence, counts):
+    excused = errors[-1] < _RISEN * errors[0] and _still_unresolved(evidence, counts)
+    if (limit.status == "wrong" or stalls) and not excused:
         return _wrong_limit(evidence, counts, exponential)
     if exponential and falls:
         return Outcome("pass", f"Its error is still falling, at {errors[-1]:.2g}σ.")

@@ -102,6 +102,11 @@ def is_exponential(trace: Trace) -> bool:
         return True
     if not few:
         return False
+    if trace.stochastic and trace.descends.sum() > 2:
+        if trace.like_ddpm[trace.descends].all() or trace.like_ddim[trace.descends].all():
+            return True
+    elif trace.is_one_call_behind:
+        return True
     if not trace.stochastic and calls.sum() > 3 and not trace.noise_off()[calls].any():
         return True
     if _nearly_exact(trace):
@@ -252,6 +257,8 @@ def misread_time(tracer: Tracer, count: int, end_too: bool = False) -> Fault | N
 def misread_output(tracer: Tracer, count: int) -> str | None:
     """The mistake, if the sampler is exact once the model returns something else."""
     names = {"noise": "ε", "x0": "x₀", "velocity": "v", "score": "the score"}
+    if _exact_if(tracer, count, Reading()):
+        return None
     if _exact_if(tracer, count, Reading(sign=-1)):
         return "the prediction is used with the wrong sign"
     for quantity, name in names.items():

@@ -88,6 +88,8 @@ def imbalance(trace: Trace) -> str:
     growth = trace.alpha[rows] / trace.alpha[rows - 1]
     score = np.median(np.log(growth / trace.kept[rows]) / fall) / 2
     noise = np.median((trace.fresh[rows] / trace.sigma[rows]) ** 2 / fall) / 2
+    if abs(score - (1 + noise) / 2) < FLOOR:
+        return ""
     return (
         f". A typical step has {score:.2f} g² on the score and noise of variance {noise:.2f} g², "
         f"which needs {(1 + noise) / 2:.2f} g² on the score"

@@ -107,6 +107,21 @@ class Trace:
         return np.abs(self.kept - self.posterior[0]) * _before(self.noise) <= slack
 
     @functools.cached_property
+    def like_ddim(self) -> Mask:
+        """The steps that keep all of the noise that is due, so that none should be added."""
+        slack = self.sampling * self.fresh + self.rounding + _NOISE_SLACK * self.sigma
+        return np.abs(self.kept * _before(self.sigma) - self.sigma) <= slack
+
+    @property
+    def is_one_call_behind(self) -> bool:
+        """Whether a call repeats the last time, for a state that a long step took to the next."""
+        arrived = np.abs(_before(self.signal) - self.alpha) <= self.signal_slack
+        arrived &= np.abs(_before(self.noise) - self.sigma) <= self.noise_slack
+        return bool(
+            (self.long_steps & arrived & _before(self.time == _before(self.time)))[3:].any()
+        )
+
+    @functools.cached_property
     def most_noise(self) -> Column:
         """σ, or more where DDPM's larger variance or a Langevin step is a valid choice."""
         factor, small, large = self.posterior
