@@ -147,12 +147,11 @@ def inexactness(trace: Trace, runner: Runner) -> Fault | None:
         return Fault("start", f"{describe_call(trace, 1)}: {scaled}", 1)
     if trace.stochastic and not trace.signal_off()[row]:
         needed = trace.sigma[row] ** 2 - (trace.kept[row] * trace.sigma[row - 1]) ** 2
-        return Fault(
-            "variance",
-            f"wrong variance: {describe_call(trace, row)}. The step before it adds noise of "
-            f"{trace.fresh[row]:.3g}, where {np.sqrt(max(needed, 0)):.3g} is right",
-            row,
-        )
+        why = f"adds noise of {trace.fresh[row]:.3g}, where {np.sqrt(max(needed, 0)):.3g} is right"
+        if needed < -trace.noise_slack[row] * trace.sigma[row]:
+            why = "keeps too much of the old noise, as a wrong direction or a reused draw would"
+        diagnosis = f"wrong variance: {describe_call(trace, row)}. The step before it {why}"
+        return Fault("variance", diagnosis, row)
     if trace.times_of(row, trace.signal[row], trace.noise[row]):
         return Fault("time", f"wrong stride or spacing: {describe_call(trace, row)}", row)
     return Fault("step", f"wrong coefficients: {describe_call(trace, row)}", row)
