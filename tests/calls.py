@@ -23,7 +23,10 @@ def gradient(x, key):
         schedule = vp.Linear(0.1, 2 + x.sum())
         return jnp.sum(vp.simulate(schedule, x, TS, key=key, paths=2, steps=6) ** 2)
 
-    return jax.jit(jax.grad(loss))(x)
+    def shared(high):
+        return jnp.sum(vp.simulate(vp.Linear(0.1, high), 1.0, TS, key=key, paths=2, steps=6) ** 2)
+
+    return jax.jit(lambda x: jax.grad(loss)(x) + jax.jvp(shared, (2.0,), (1.0,))[1])(x)
 
 
 def verdict(x, key):

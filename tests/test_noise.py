@@ -23,7 +23,7 @@ from vpsde_jax._noise.source import NoiseSource
 )
 def test_philox_known_answers(words):
     words = [np.uint32(int(word, 16)) for word in words.split()]
-    assert_array_equal(philox(words[:4], words[4:6]), words[6:])
+    assert_array_equal(philox([words[:4]] * 2, words[4:6]), [words[6:]] * 2)
 
 
 @pytest.mark.parametrize(("dtype", "parts"), [(np.float32, 1), (np.float64, 2)])
@@ -59,17 +59,17 @@ def test_box_muller_gives_independent_standard_normals(rng):
 
 
 def test_1e8_normals_are_normal_and_uncorrelated(key):
-    source = NoiseSource.of(jax.random.key_data(jax.random.split(key, 1600)), 64)
+    source = NoiseSource.of(jax.random.key_data(jax.random.split(key, 1600)).T, 64)
     edges = np.array([-5, -4, -3, -1, 0, 1, 3, 4, 5])
 
     @jax.jit
     def statistics(turn):
-        z = jnp.stack(source.block(0, turn, "f4") + source.block(0, turn + 1, "f4")[:1])
+        z = jnp.stack(source.blocks(0, [turn, turn + 1], "f4")[:5])
         z, after = z[:4], z[1:]
         others = [
             after,
             z[::-1],
-            source.block(1, turn, "f4")[0][None],
+            source.blocks(1, [turn], "f4")[0][None],
             jnp.roll(z, 1, 1),
             jnp.roll(z, 1, 2),
         ]

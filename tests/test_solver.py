@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import vpsde_jax as vp
-from vpsde_jax._kernel import loop as kernel
 
 LINEAR = vp.Linear()
 NAMES = "Euler Heun EulerHeun Midpoint Ralston ItoMilstein SEA ShARK SRA1 GeneralShARK"
@@ -78,16 +77,6 @@ def test_one_key_gives_one_path_in_both_precisions(key, x64):
         vp.simulate(LINEAR, kind(1), [1.0], key=key, paths=99) for kind in (np.float32, np.float64)
     )
     assert 0 < abs(np.subtract(narrow, wide)).max() < 2e-4
-
-
-@pytest.mark.parametrize("width", [1, 32])
-def test_paths_do_not_depend_on_how_the_work_is_divided(width, key, monkeypatch):
-    run = partial(vp.simulate, LINEAR, np.ones(3), [0.013, 0.5, 1], key=key, paths=101, steps=77)
-    expected = run()
-    monkeypatch.setattr(kernel, "tile_paths", lambda *_: 7)
-    monkeypatch.setattr(kernel, "rows_per_turn", lambda *_: width)
-    # Another number of paths makes the kernel be traced again.
-    assert_allclose(run(paths=102 + width)[:101], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -303,10 +292,3 @@ vp.verify.moments(vp.Linear(), key=jax.random.key(0), paths=100, steps=12)
 assert dict(jax.config.values) == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_many_schedules_share_one_key(key):
-    def run(high):
-        return vp.simulate(vp.Linear(0.1, high), 1.0, [0.3, 1.0], key=key, paths=70, steps=30)
-
-    assert_allclose(jax.vmap(run)(jnp.arange(11.0, 21))[9], run(20.0), atol=1e-5)

@@ -107,10 +107,10 @@ def test_a_planted_bug_in_a_term_fails(method, factor, key, monkeypatch):
 
 
 def test_a_planted_bug_in_the_keys_fails(key, monkeypatch):
-    original = PathKeys.take
-    monkeypatch.setattr(
-        PathKeys, "take", lambda keys, count: original(keys, count)[jnp.arange(count) % 60_000]
-    )
+    def repeating(keys, count, take=PathKeys.take):
+        return [word[jnp.arange(count) % 60_000] for word in take(keys, count)]
+
+    monkeypatch.setattr(PathKeys, "take", repeating)
     report = vp.verify.moments(LINEAR, key=key, paths=65_533)
     assert report.cause == "repeats"
     assert "Mismatch" in report.message

@@ -50,19 +50,48 @@ def test_high_word_is_needed(rng, monkeypatch):
     assert_array_equal(workarounds.high_word(np.uint32(0xD2511F53), jnp.asarray(words)), expected)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It reads XLA:CPU's fusions.")
-def test_drawn_once_is_needed():
-    def shares_the_sine(mark):
-        def run(x, scale):
-            return scale * mark(jnp.sin(x), scale, jnp.int32(1) + (x[0] > 0).astype("i4"))
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="It reads XLA:CPU's fusions.")
 
-        mapped = jax.jit(jax.vmap(run, (None, 0))).lower(jnp.ones(64), jnp.ones(16))
-        computations = mapped.compile().as_text().split("\n\n")
-        return not any(" sine(" in text and " multiply(" in text for text in computations)
 
-    assert shares_the_sine(workarounds.drawn_once)
+def fusions(function, *args):
+    return jax.jit(function).lower(*args).compile().as_text().split("\n\n")
+
+
+@on_cpu
+def test_drawn_once_and_kept_apart_are_needed():
+    def shares_the_sine(draw):
+        def run(x, number, scale):
+            return scale * draw(x, number, scale)
+
+        texts = fusions(jax.vmap(run, (None, None, 0)), jnp.ones(64), jnp.uint32(1), jnp.ones(16))
+        return not any(" sine(" in text and " multiply(" in text for text in texts)
+
+    def sine(x, *_):
+        return jnp.sin(x)
+
+    assert shares_the_sine(workarounds.drawn_once(sine, sine, lambda same: same))
     if jax.__version_info__ < (0, 11):
-        assert not shares_the_sine(lambda x, *_: jax.lax.optimization_barrier(x))
+        assert not shares_the_sine(lambda x, *_: jax.lax.optimization_barrier(jnp.sin(x)))
+
+
+@on_cpu
+def test_computed_together_still_orders_the_work(rng):
+    def run(x, y, together=workarounds.computed_together):
+        x, y = together((x * x, y * y))
+        return (x >> 3) + (y >> 5)
+
+    words = rng.integers(2**32, size=(2, 64), dtype=np.uint32)
+    assert_array_equal(run(*words), run(*words, lambda same: same))
+    # One loop, in which XLA has kept the idle operations. Only the benchmark can show their worth.
+    assert any(" not(" in text and text.count(" multiply(") == 2 for text in fusions(run, *words))
+
+
+def test_with_transpose_is_needed():
+    def doubled(x):
+        return jax.custom_derivatives.linear_call(lambda _, x: 2 * x, lambda _, y: 2 * y, (), x)
+
+    with pytest.raises(NotImplementedError, match="linear_call"):
+        jax.vmap(doubled)(jnp.ones(2))
 
 
 def test_with_invariant_inputs_is_needed():

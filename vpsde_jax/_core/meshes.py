@@ -31,11 +31,11 @@ def with_shardings_hidden(function: Callable[..., Result], arrays: Any, gather: 
     return jax.sharding.auto_axes(function, out_sharding=wanted)(*arrays)
 
 
-def empty_beside(x: Array, shape: tuple[int, ...]) -> Array:
-    """An array that is not filled, of `x`'s type and on its mesh."""
-    mesh = jax.typeof(x).sharding.mesh
-    whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
-    return lax.empty(shape, x.dtype, out_sharding=whole)
+def empty_beside(shape: tuple[int, ...], dtype: Any, *others: Any) -> Array:
+    """An array that is not filled, which a loop can fill with values made from `others`."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(others))
+    wholes = (NamedSharding(mesh, PartitionSpec()) for mesh in meshes if mesh.explicit_axes)
+    return varying_like(lax.empty(shape, dtype, out_sharding=next(wholes, None)), *others)
 
 
 def varying_like(x: Array, *others: Any) -> Array:

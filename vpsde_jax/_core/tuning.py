@@ -2,12 +2,21 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 
 from .compiling import Result, compiled
 
 BLOCK = 4  # Consecutive draws that one Philox call yields.
+LANE_WIDTH = 64  # Lanes in a row.
+
+# Nanoseconds for a step of one lane, on a CPU with AVX-512: by the rows in a turn, for one thread,
+_DRAW_COSTS = {4: 0.44, 8: 0.39, 12: 0.34, 16: 0.33}
+_DRAW_AHEAD_COST = 0.55  # and with the normals drawn ahead, which is always work for two.
+_THREADED_LANES = 12_000  # XLA gives a turn with fewer to one thread.
+# With fewer, a turn of one row is mostly overhead. Near a power of two, transposing is slow.
+_FEWEST_LANES = 576
 
 
 def _on_cpu() -> bool:
@@ -19,23 +28,67 @@ def compiled_kernel(function: Callable[..., Result]) -> Callable[..., Result]:
     return compiled(function, xla_cpu_prefer_vector_width=512)
 
 
-def rows_per_turn(rows: int, saves: int, lanes: int) -> int:
-    """How many steps one turn of the loop fuses. Each save wastes part of a turn."""
-    steps_per_save = (rows - saves) / saves
-    if steps_per_save < 2:
-        return 1
+class Division(NamedTuple):
+    """How to run a table over many paths."""
+
+    tile: int  # Paths that run at once.
+    width: int  # Rows in a turn of the loop.
+    turns: int
+    ahead: int = 0  # If a turn is one row, how many rows' normals are drawn at once.
+
+
+def divide_work(paths: int, size: int, rows: int, times: int) -> Division:
+    """The table has a row for the start, one for each step, and `times - 1` to spare."""
+    tile, steps = tile_paths(paths, times, size), rows - times + 1
+    if (width := _rows_per_turn(rows, times, tile * size)) > 1:
+        return Division(tile, width, _turns(rows, times, width))
+    stored = 2**20 if _on_cpu() else 2**26
     if _on_cpu():
-        return BLOCK
-    # Measured on an H200: launches bound a small state, and arithmetic a large one.
-    most = min(64 if lanes < 2**21 else 16, max(steps_per_save, BLOCK))
-    return 2 ** int(math.log2(most))
+        # The normals and the saves should stay in the cache until they are used.
+        tile = _equal_tile(paths, max(_FEWEST_LANES, stored // 2 // steps) // size)
+    rounds = -(-steps * tile * size // stored)
+    ahead = 2 * -(-steps // (2 * rounds))
+    return Division(tile, 1, rows + -rows % ahead, ahead)
 
 
 def tile_paths(paths: int, times: int, size: int) -> int:
-    """How many paths to run at once, in equal tiles. This bounds the memory beside the output."""
-    lanes, saved = (2**17, 2**22) if _on_cpu() else (2**24, 2**28)
-    tiles = -(-paths // max(1, min(lanes, saved // times) // size))
-    return -(-paths // tiles)
+    """The most paths to run at once. This bounds the memory beside the output."""
+    lanes, saved = (2**16, 2**22) if _on_cpu() else (2**24, 2**28)
+    return _equal_tile(paths, min(lanes, saved // times) // size)
+
+
+def _equal_tile(paths: int, most: int) -> int:
+    tiles = -(-paths // max(1, most))
+    tile = -(-paths // tiles)
+    # A tile of whole rows of lanes is not padded, which would take a pass of its own.
+    return min(tile + -tile % LANE_WIDTH, paths) if tile > 16 * LANE_WIDTH else tile
+
+
+def _turns(rows: int, times: int, width: int) -> int:
+    """Each save but the last may make its group of rows take another turn."""
+    return -(-rows // width) + times - 1
+
+
+def _rows_per_turn(rows: int, times: int, lanes: int) -> int:
+    steps = rows - times + 1
+    if not _on_cpu():
+        if steps < 2 * times:
+            return 1
+        # Measured on an H200: launches bound a small state, and arithmetic a large one.
+        most = min(64 if lanes < 2**21 else 16, max(steps / times, BLOCK))
+        return 2 ** int(math.log2(most))
+    # A small job would not repay the time that a wide turn takes to compile.
+    widths = _DRAW_COSTS if rows * lanes > 2**18 else [BLOCK]
+    threads = 2 if lanes >= _THREADED_LANES else 1
+    costs = {w: _DRAW_COSTS[w] * w * _turns(rows, times, w) / threads for w in widths}
+    costs[1] = _DRAW_AHEAD_COST * steps
+    return min(costs, key=costs.__getitem__)
+
+
+def lanes_per_sum(rows: int) -> int:
+    """How many lanes a gradient adds at once to its sums, of which it keeps one for each row."""
+    vectors = (2**17 if _on_cpu() else 2**26) // rows // 16
+    return 16 * max(vectors, 1)
 
 
 def serial_run_length(rows: int) -> int:

@@ -14,11 +14,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, UInt32
 
-from .meshes import varying_axes
+from .meshes import varying_axes, varying_like
 
 Result = TypeVar("Result")
-
-_SHARING_PAYS = 8  # With fewer tables than this, drawing again is quicker than storing the normals.
 
 
 def new_view(leaf: Any) -> Any:
@@ -39,21 +37,75 @@ def high_word(multiplier: np.uint32, x: UInt32[Array, "..."]) -> UInt32[Array, "
     return x_high * high + (middle >> 16) + (x_low * high + (middle & 0xFFFF) >> 16)
 
 
-@jax.custom_batching.custom_vmap
-def drawn_once(normals: Any, coefficients: Array, turn: Array) -> Any:
-    """The normals. Under a vmap over tables alone, XLA would draw them again for each table."""
-    return normals
+def computed_together(words: Result) -> Result:
+    """The same integers, each made to wait for all the others.
+
+    XLA:CPU emits one chain of dependent operations after another, and the CPU stalls on each. It
+    does not see that this dependence is idle. LLVM does and removes it, but keeps the order.
+    """
+    if jax.default_backend() != "cpu":
+        return words
+    every = functools.reduce(jnp.bitwise_or, jax.tree.leaves(words))
+    zero = every & ~every
+    return jax.tree.map(lambda word: word | zero, words)
 
 
-@drawn_once.def_vmap
-def _share_draws(
-    size: int, mapped: list[Any], normals: Any, _: Array, turn: Array
-) -> tuple[Any, Any]:
-    if size < _SHARING_PAYS or any(jax.tree.leaves(mapped[0])):
-        return normals, mapped[0]
-    # JAX 0.10 fuses across an optimization_barrier, but not across a branch that is always taken.
+def drawn_once(
+    fused: Callable[[Any, Array], Result],
+    stored: Callable[[Any, Array], Any],
+    unpack: Callable[[Any], Result],
+) -> Callable[[Any, Array, Array], Result]:
+    """A function of a source, a number and coefficients, which gives `fused(source, number)`.
+
+    Under a vmap over the coefficients alone, XLA would draw those normals again for each. There it
+    gives the same ones as `unpack(stored(source, number))`.
+    """
+    draw = jax.custom_batching.custom_vmap(lambda source, number, _: fused(source, number))
+
+    @draw.def_vmap
+    def share(_: int, mapped: list[Any], source: Any, number: Array, __: Array) -> tuple[Any, Any]:
+        if any_mapped := any(jax.tree.leaves(mapped[:2])):
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped[:2]))
+            normals = jax.vmap(fused, axes)(source, number)
+        else:
+            normals = unpack(kept_apart(stored(source, number), number))
+        return normals, jax.tree.map(lambda _: any_mapped, normals)
+
+    return draw
+
+
+def kept_apart(values: Result, number: UInt32[Array, ""]) -> Result:
+    """The values, stored before they are used. `number` is any that is known only at run time.
+
+    JAX 0.10 fuses across an optimization_barrier on a CPU, but not across a branch.
+    """
+    if jax.default_backend() != "cpu":
+        return lax.optimization_barrier(values)
     zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-    return lax.cond(jnp.all(turn >= 0), lambda same: same, zeros, normals), mapped[0]
+    return lax.cond((number | 1) != 0, lambda same: same, zeros, values)
+
+
+def with_transpose(
+    linear: Callable[[Any, Array], Array],
+    transpose: Callable[[Any, Array], Array],
+    fixed: Any,
+    x: Array,
+    like: Array,
+) -> Array:
+    """`linear(fixed, x)`, which is shaped `like`, and for which reverse mode calls `transpose`.
+
+    `linear_call` is meant for this, but has no rule for vmap. A linear solve has every rule, and
+    uses its matrix only for derivatives in the matrix itself.
+    """
+    fixed, x = jax.tree.map(lambda leaf: varying_like(leaf, like), (fixed, x))
+    # A solve maps a space to itself. The place for the result is not read, but must be linear in x.
+    _, result = lax.custom_linear_solve(
+        lambda both: both,
+        (x, jnp.full_like(like, x.ravel()[0])),
+        solve=lambda _, both: (jnp.zeros_like(both[0]), linear(fixed, both[0])),
+        transpose_solve=lambda _, both: (transpose(fixed, both[1]), jnp.zeros_like(both[1])),
+    )
+    return result
 
 
 def with_invariant_inputs(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -1,25 +1,26 @@
-"""The fused kernel: run a step table over many paths, drawing each normal where it is used."""
+"""The fused kernel: run a step table over many paths, with one normal for each step."""
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Complex, Float, Int, UInt32
 
 from .._core.compiling import numpy_promotion
 from .._core.meshes import empty_beside, varying_like
-from .._core.tuning import BLOCK, rows_per_turn, tile_paths
+from .._core.tuning import BLOCK, Division, divide_work
 from .._core.workarounds import drawn_once
 from .._noise.keys import PathKeys
 from .._noise.source import NoiseSource, from_lanes
 from .._stepping.table import StepTable
-from .sensitivity import path_tangents
+from .turns import Turns
+
+Lanes = Float[Array, "*lanes"]
+State = tuple[Lanes, Float[Array, "times *lanes"]]  # x, and its saves.
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def run_table(
     table: StepTable, means: Float[Array, "times size"], keys: PathKeys, paths: int
 ) -> Float[Array, "paths times size"]:
@@ -29,10 +30,12 @@ def run_table(
     keeps a large x₀ from rounding the noise away.
     """
     times, size = means.shape
-    tile = tile_paths(paths, times, size)
+    division = divide_work(paths, size, len(table.growth), times)
+    tile, turns = division.tile, Turns.of(table, division.width, division.turns)
 
     def run_tile(tile_keys: PathKeys) -> Float[Array, "tile times size"]:
-        noise = _run_from_zero(table, NoiseSource.of(tile_keys.take(tile), size))
+        source = NoiseSource.of(tile_keys.take(tile), size)
+        noise = _run_from_zero(turns, source, times, division)
         return means + from_lanes(noise, tile * size).reshape(times, tile, size).swapaxes(0, 1)
 
     def fill_tile(number: Int[Array, ""], output: Array) -> Array:
@@ -42,71 +45,74 @@ def run_table(
 
     if tile == paths:
         return run_tile(keys)
-    output = varying_like(empty_beside(means, (paths, times, size)), table, means, keys)
+    output = empty_beside((paths, times, size), means.dtype, table, means, keys)
     return lax.fori_loop(0, -(-paths // tile), fill_tile, output)
 
 
-def _run_from_zero(table: StepTable, source: NoiseSource) -> Float[Array, "times *lanes"]:
-    dtype = table.growth.dtype
-    width = rows_per_turn(len(table.growth), len(table.saves), source.coordinates.size)
-    coefficients = jnp.concatenate([table.growth[None], table.noise])
-    coefficients = jnp.pad(coefficients, ((0, 0), (0, width)))
-
-    # A few lanes cannot fill a vector. If most steps are saved anyway, vectorise over the steps.
-    ahead = []
-    if width == 1 and source.coordinates.size < 8:
-        numbers = jnp.arange(len(table.growth), dtype=jnp.int32)
-        ahead = [source.draw(stream, numbers, dtype) for stream in range(len(table.noise))]
-
-    def draws(stream: int, turn: Int[Array, ""]) -> list[Float[Array, "*lanes"]]:
-        if ahead:
-            return [ahead[stream][turn]]
-        if width == 1:
-            return [source.draw(stream, turn, dtype)]
-        blocks = (turn * (width // BLOCK) + offset for offset in range(width // BLOCK))
-        return [normal for block in blocks for normal in source.block(stream, block, dtype)]
-
-    def run_to_save(x: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        first, last = bounds
-
-        def run_turn(turn: Int[Array, ""], x: Float[Array, "*lanes"]) -> Float[Array, "*lanes"]:
-            # A turn that straddles a save is run on each side of it, with the other rows zeroed.
-            rows = turn * width + jnp.arange(width, dtype=turn.dtype)
-            window = lax.dynamic_slice_in_dim(coefficients, turn * width, width, axis=1)
-            growth, *noise = jnp.where((rows >= first) & (rows <= last), window, 0)
-            normals = drawn_once(
-                [draws(stream, turn) for stream in range(len(noise))], window, turn
-            )
-            for row in range(width):
-                change = growth[row] * x
-                for scales, stream in zip(noise, normals, strict=True):
-                    change += scales[row] * stream[row]
-                x += change
-            return x
-
-        x = lax.fori_loop(first // width, last // width + 1, run_turn, x)
-        return x, x
-
-    start = varying_like(jnp.zeros(source.coordinates.shape, dtype), table, source)
-    return lax.scan(run_to_save, start, (table.firsts, table.saves))[1]
+def _run_from_zero(
+    turns: Turns, source: NoiseSource, times: int, division: Division
+) -> Float[Array, "times *lanes"]:
+    lanes, dtype = source.coordinates.shape, turns.coefficients.dtype
+    x = varying_like(jnp.zeros(lanes, dtype), turns, source)
+    start = (x, empty_beside((times, *lanes), dtype, turns, source))
+    if division.width > 1:
+        run = functools.partial(_turn_drawing_as_it_goes, source)
+    else:
+        run = functools.partial(_turns_drawing_ahead, source)
+        turns = jax.tree.map(lambda x: x.reshape(-1, division.ahead // 2, 2, *x.shape[1:]), turns)
+    (_, saved), _ = lax.scan(lambda state, some: (run(state, some), None), start, turns)
+    return saved
 
 
-@functools.partial(run_table.defjvp, symbolic_zeros=True)
-@numpy_promotion()
-def _run_table_jvp(
-    paths: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]
-) -> tuple[Array, Array]:
-    table, means, keys = primals
-    table_dot, means_dot, _ = tangents
-    moved = [dot for dot in table_dot[:2] if not isinstance(dot, SymbolicZero)]
-    growth_dot, noise_dot, means_dot = (
-        jnp.zeros(dot.shape, dot.dtype) if isinstance(dot, SymbolicZero) else dot
-        for dot in (*table_dot[:2], means_dot)
-    )
-    if not moved:
-        states = run_table(table, means, keys, paths)
-        return states, jnp.broadcast_to(means_dot, states.shape)
-    noise = run_table(table, jnp.zeros_like(means), keys, paths)
-    return means + noise, means_dot + path_tangents(
-        table, growth_dot, noise_dot, keys.take(paths), noise
-    )
+def _take_turn(state: State, turn: Turns, normals: Sequence[Sequence[Lanes]]) -> State:
+    """Take the turn's steps, given each stream's normals."""
+    x, saved = state
+    for (growth, *scales), *draws in zip(turn.coefficients, *normals, strict=True):
+        change = growth * x
+        for scale, draw in zip(scales, draws, strict=True):
+            change += scale * draw
+        x += change
+    if len(saved) == 1:
+        return x, x[None]
+    return x, lax.dynamic_update_index_in_dim(saved, x, turn.place, axis=0)
+
+
+def _turn_drawing_as_it_goes(source: NoiseSource, state: State, turn: Turns) -> State:
+    """For steps that are seldom saved. XLA makes one loop of the turn, and stores no normal."""
+    (width, columns), dtype = turn.coefficients.shape, turn.coefficients.dtype
+
+    # A vmap calls these later, outside the call that is being traced.
+    @numpy_promotion()
+    def in_blocks(source: NoiseSource, group: UInt32[Array, ""]) -> list[list[Lanes]]:
+        numbers = [group * (width // BLOCK) + block for block in range(width // BLOCK)]
+        return [source.blocks(stream, numbers, dtype) for stream in range(columns - 1)]
+
+    @numpy_promotion()
+    def in_pairs(source: NoiseSource, group: UInt32[Array, ""]) -> list[Complex[Array, "..."]]:
+        numbers = group * (width // 2) + jnp.arange(width // 2, dtype=jnp.uint32)
+        return [source.pairs(stream, numbers, dtype) for stream in range(columns - 1)]
+
+    def unpaired(streams: list[Complex[Array, "..."]]) -> list[list[Lanes]]:
+        return [[part for pair in pairs for part in (pair.real, pair.imag)] for pairs in streams]
+
+    draw = drawn_once(in_blocks, in_pairs, unpaired)
+    return _take_turn(state, turn, draw(source, turn.group, turn.coefficients))
+
+
+def _turns_drawing_ahead(source: NoiseSource, state: State, turns: Turns) -> State:
+    """For turns of one step, which come in twos. Each would use one normal of a block."""
+    columns, dtype = turns.coefficients.shape[-1], turns.coefficients.dtype
+
+    def take_two(state: State, inputs: tuple[Turns, list[Array]]) -> tuple[State, None]:
+        two, pairs = inputs
+        first, second = (Turns(*fields) for fields in zip(*two, strict=True))
+        state = _take_turn(state, first, [[pair.real] for pair in pairs])
+        return _take_turn(state, second, [[pair.imag] for pair in pairs]), None
+
+    def take_all(state: State) -> State:
+        numbers = turns.group[:, 0] // 2
+        pairs = [source.pairs(stream, numbers, dtype) for stream in range(columns - 1)]
+        return lax.scan(take_two, state, (turns, pairs))[0]
+
+    # The table has a spare row for each save, in case it splits a step. That may be half of it.
+    return lax.cond(turns.used[0, 0], take_all, lambda state: state, state)

@@ -1,41 +1,73 @@
 """Derivatives of the kernel's paths that draw the noise again in place of storing it.
 
-Between two saves, x ↦ carry·x + Σₖ weightₖ·zₖ. That is linear in the weights, so JAX can
-transpose its tangent for reverse mode, and needs only the saved states to do so.
+Between two saves, x ↦ carry·x + Σₖ weightₖ·zₖ. That is linear in the weights, so both modes need
+only the saved states.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, UInt32
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float, Int
 
 from .._core.affine import AffineMap
+from .._core.compiling import numpy_promotion
 from .._core.meshes import varying_like
-from .._core.tuning import rows_per_turn
-from .._noise.source import NoiseSource
+from .._core.tuning import lanes_per_sum
+from .._core.workarounds import with_transpose
+from .._noise.keys import PathKeys
+from .._noise.source import NoiseSource, to_lanes
 from .._stepping.table import StepTable
+from .loop import run_table
+
+run_differentiably = jax.custom_jvp(run_table, nondiff_argnums=(3,))
 
 
-def path_tangents(
+@functools.partial(run_differentiably.defjvp, symbolic_zeros=True)
+@numpy_promotion()
+def _run_with_tangents(
+    paths: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[Array, Array]:
+    table, means, keys = primals
+    table_dot, means_dot, _ = tangents
+    moved = [dot for dot in table_dot[:2] if not isinstance(dot, SymbolicZero)]
+    growth_dot, noise_dot, means_dot = (
+        jnp.zeros(dot.shape, dot.dtype) if isinstance(dot, SymbolicZero) else dot
+        for dot in (*table_dot[:2], means_dot)
+    )
+    if not moved:
+        states = run_differentiably(table, means, keys, paths)
+        return states, jnp.broadcast_to(means_dot, states.shape)
+    noise = run_differentiably(table, jnp.zeros_like(means), keys, paths)
+    return means + noise, means_dot + _path_tangents(table, growth_dot, noise_dot, keys, noise)
+
+
+def _path_tangents(
     table: StepTable,
     growth_dot: Float[Array, " rows"],
     noise_dot: Float[Array, "streams rows"],
-    keys: UInt32[Array, "paths words"],
+    keys: PathKeys,
     paths: Float[Array, "paths times size"],
 ) -> Float[Array, "paths times size"]:
     """How `paths`, which start from zero, move when the table does."""
-    count, times, size = paths.shape
     (carries, _), (carries_dot, weights_dot) = jax.jvp(
         functools.partial(_carries_and_weights, table.firsts, table.saves),
         (table.growth, table.noise),
         (growth_dot, noise_dot),
     )
-    states = paths.swapaxes(0, 1).reshape(times, -1)
+    sums = with_transpose(
+        lambda fixed, weights: _weighted_noise(*fixed, paths.shape, weights),
+        lambda fixed, cotangents: _correlations(*fixed, table.noise.shape, cotangents),
+        (table.saves, keys),
+        weights_dot,
+        like=paths,
+    )
+    states = paths.swapaxes(0, 1)
     earlier = jnp.concatenate([jnp.zeros_like(states[:1]), states[:-1]])
-    sources = _weighted_noise(weights_dot, table.saves, NoiseSource.of(keys, size))
-    sources = sources[:, : count * size] + carries_dot[:, None] * earlier
+    sources = sums.swapaxes(0, 1) + carries_dot[:, None, None] * earlier
 
     def propagate(tangent: Array, segment: tuple[Array, Array]) -> tuple[Array, Array]:
         carry, source = segment
@@ -43,7 +75,7 @@ def path_tangents(
         return tangent, tangent
 
     _, tangents = lax.scan(propagate, jnp.zeros_like(sources[0]), (carries, sources))
-    return tangents.reshape(times, count, size).swapaxes(0, 1)
+    return tangents.swapaxes(0, 1)
 
 
 def _carries_and_weights(
@@ -60,33 +92,42 @@ def _carries_and_weights(
 
 
 def _weighted_noise(
-    weights: Float[Array, "streams rows"], saves: Int[Array, " times"], source: NoiseSource
-) -> Float[Array, "times lanes"]:
-    """Σ weightₖ·zₖ over the rows of each segment between saves."""
-    rows, times = weights.shape[1], len(saves)
-    width = rows_per_turn(rows, times, source.coordinates.size)
-    # Reverse mode needs a fixed number of turns: one per group of rows, and one more per save.
-    turns = jnp.arange(-(-rows // width) + times - 1, dtype=saves.dtype)
-    last_turns = saves // width + jnp.arange(times, dtype=saves.dtype)
-    segments = jnp.minimum(jnp.searchsorted(last_turns, turns), times - 1)
-    numbers = ((turns - segments) * width)[:, None] + jnp.arange(width, dtype=saves.dtype)
-    inside = jnp.searchsorted(saves, numbers) == segments[:, None]
-    turn_weights = jnp.where(inside, weights[:, jnp.minimum(numbers, rows - 1)], 0)
+    saves: Int[Array, " times"],
+    keys: PathKeys,
+    shape: tuple[int, ...],
+    weights: Float[Array, "streams rows"],
+) -> Float[Array, "paths times size"]:
+    """Σ weightₖ·zₖ over the rows since the save before: paths that forget x after each save."""
+    growth = jnp.zeros(weights.shape[1], weights.dtype).at[saves + 1].set(-1, mode="drop")
+    means = jnp.zeros(shape[1:], weights.dtype)
+    return run_table(StepTable(growth, weights, saves), means, keys, shape[0])
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def add_turn(sums: Array, turn: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        segment, numbers, weights = turn
-        total = sum(
-            jnp.dot(
-                scales,
-                source.draw(stream, numbers, sums.dtype).reshape(width, -1),
-                precision="highest",
-            )
-            for stream, scales in enumerate(weights)
+
+def _correlations(
+    saves: Int[Array, " times"],
+    keys: PathKeys,
+    shape: tuple[int, ...],
+    cotangents: Float[Array, "paths times size"],
+) -> Float[Array, "streams rows"]:
+    """The transpose of `_weighted_noise`: Σ zₖ·(the cotangent at the next save), over the lanes."""
+    (streams, rows), (paths, times, size), dtype = shape, cotangents.shape, cotangents.dtype
+    numbers = jnp.arange(-(-rows // 2), dtype=jnp.int32)
+    places = jnp.searchsorted(saves, jnp.stack([2 * numbers, 2 * numbers + 1])).clip(max=times - 1)
+    width = lanes_per_sum(rows)
+    source = NoiseSource.of(keys.take(paths), size, width)
+    cotangents = to_lanes(cotangents.swapaxes(0, 1).reshape(times, -1), width).swapaxes(0, 1)
+
+    def add_lanes(sums: list[Array], lanes: tuple[NoiseSource, Array]) -> tuple[list[Array], None]:
+        source, cotangents = jax.tree.map(lambda row: row[None], lanes[0]), lanes[1]
+        even, odd = (
+            cotangents.at[place].get(mode="promise_in_bounds")[:, None] for place in places
         )
-        return sums.at[segment].add(total, mode="promise_in_bounds"), None
+        pairs = [source.pairs(stream, numbers, dtype) for stream in range(streams)]
+        terms = [lax.complex(pair.real * even, pair.imag * odd) for pair in pairs]
+        return jax.tree.map(jnp.add, sums, terms), None
 
-    sums = varying_like(
-        jnp.zeros((times, source.coordinates.size), weights.dtype), weights, source, saves
-    )
-    return lax.scan(add_turn, sums, (segments, numbers, turn_weights.swapaxes(0, 1)))[0]
+    zeros = jnp.zeros((len(numbers), 1, cotangents.shape[-1]), dtype)
+    start = [varying_like(lax.complex(zeros, zeros), source, cotangents, saves)] * streams
+    sums = jnp.stack(lax.scan(add_lanes, start, (source, cotangents))[0]).sum(axis=(2, 3))
+    by_row = jnp.stack([sums.real, sums.imag], axis=-1).reshape(streams, -1)[:, :rows]
+    return jnp.where(jnp.arange(rows, dtype=saves.dtype) <= saves[-1], by_row, 0)

@@ -31,7 +31,7 @@ from .._stepping.solvers import Solver, Stepper, as_one_step_stepper
 from .._stepping.stability import blow_up_error
 from .._stepping.table import StepTable
 from .devices import call_on_devices, on_each_device
-from .loop import run_table
+from .sensitivity import run_differentiably
 
 
 class Plan(NamedTuple):
@@ -142,7 +142,7 @@ def _simulate(plan: Plan, keys: PathKeys, paths: int, devices: tuple[Any, ...] |
     share = paths if devices is None else paths // len(devices)
 
     def run(shared: tuple[StepTable, Array], keys: PathKeys) -> Array:
-        return run_table(*shared, keys, share).reshape(share, *means.shape)
+        return run_differentiably(*shared, keys, share).reshape(share, *means.shape)
 
     divided = run if devices is None else on_each_device(run, share, devices, gather=False)
     states = divided((table, means.reshape(len(means), -1)), keys)

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
-from .source import from_lanes, to_lanes
+from .._core.workarounds import kept_apart
+from .source import from_lanes, lane_numbers
+from .threefry import threefry
 
 
 @jax.tree_util.register_dataclass
@@ -33,10 +35,16 @@ class PathKeys:
     def skip(self, count: Any) -> "PathKeys":
         return dataclasses.replace(self, first=self.first + count)
 
-    def take(self, count: int) -> UInt32[Array, "count words"]:
-        numbers = self.first + jnp.arange(count, dtype=jnp.uint32)
+    def take(self, count: int) -> tuple[UInt32[Array, " count"], ...]:
+        """Each word of the next `count` keys."""
+        numbers = self.first + lane_numbers(count)
         if self.source.ndim > 1:
-            return self.source[numbers]
-        key = jax.random.wrap_key_data(self.source, impl=self.kind)
-        fold_in = jax.vmap(jax.vmap(functools.partial(jax.random.fold_in, key)))
-        return jax.random.key_data(from_lanes(fold_in(to_lanes(numbers)), count))
+            words = jnp.unstack(self.source[numbers], axis=-1)
+        elif self.kind == "threefry2x32":
+            # On a CPU, JAX runs this hash as a loop over whole arrays, which takes 5 times as long.
+            words = kept_apart(threefry((np.uint32(0), numbers), self.source), self.first)
+        else:
+            key = jax.random.wrap_key_data(self.source, impl=self.kind)
+            fold_in = jax.vmap(jax.vmap(functools.partial(jax.random.fold_in, key)))
+            words = jnp.unstack(jax.random.key_data(fold_in(numbers)), axis=-1)
+        return tuple(from_lanes(word, count) for word in words)

@@ -2,18 +2,19 @@
 
 import enum
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jax import lax
+from jaxtyping import Array, Complex, Float, Int, UInt32
 
 from .._core.compiling import numpy_promotion
+from .._core.tuning import LANE_WIDTH
 from .box_muller import box_muller
-from .philox import philox
-
-_WIDTH = 64
+from .philox import Words, philox
 
 
 class Stream(enum.IntEnum):
@@ -36,52 +37,80 @@ class NoiseSource(NamedTuple):
     coordinates: UInt32[Array, "rows width"]
 
     @classmethod
-    def of(cls, keys: UInt32[Array, "*keys words"], size: int) -> "NoiseSource":
+    def of(
+        cls, words: Sequence[UInt32[Array, "*keys"]], size: int, width: int = LANE_WIDTH
+    ) -> "NoiseSource":
         """The lanes of `size` coordinates for each of the keys, key by key."""
         if size >= 2**32:
             raise ValueError(f"One key covers under 2³² coordinates, not {size:,}. Split the work.")
-        words = jnp.moveaxis(keys, -1, 0)
         coordinates = jnp.tile(jnp.arange(size, dtype=jnp.uint32), words[0].size)
-        lanes = (to_lanes(jnp.repeat(word, size)) if word.ndim else word for word in words)
-        return cls(tuple(lanes), to_lanes(coordinates))
+        lanes = (to_lanes(jnp.repeat(word, size), width) if word.ndim else word for word in words)
+        return cls(tuple(lanes), to_lanes(coordinates, width))
 
-    def block(
-        self, stream: int, number: Int[Array, ""], dtype: Any
-    ) -> tuple[Float[Array, "rows width"], ...]:
-        """The draws from `BLOCK * number` on."""
-        a, b, c, d = self._words(stream, number, dtype)
-        return box_muller(a, b, dtype) + box_muller(c, d, dtype)
+    def blocks(
+        self, stream: int, numbers: Sequence[Int[Array, ""]], dtype: Any
+    ) -> list[Float[Array, "rows width"]]:
+        """The `BLOCK` draws from `BLOCK * number` on, for each number.
+
+        These are the cheapest draws, if one loop uses them all. XLA cannot store them cheaply.
+        """
+        words = self._words(stream, numbers, dtype)
+        return [
+            z for a, b, c, d in words for z in box_muller(a, b, dtype) + box_muller(c, d, dtype)
+        ]
+
+    def pairs(
+        self, stream: int, number: Int[Array, "*n"], dtype: Any
+    ) -> Complex[Array, "*n rows width"]:
+        """Draw `2 * number` and the next, as the parts of a complex number.
+
+        A loop of XLA:CPU has one output, so this is how it stores two draws for one Philox call.
+        """
+        return lax.complex(*self._pair(stream, number, dtype))
 
     def draw(
         self, stream: int, number: Int[Array, "*n"], dtype: Any
     ) -> Float[Array, "*n rows width"]:
         """Single draws, at about three times the cost of those in a block."""
-        number = number[..., None, None]
-        a, b, c, d = self._words(stream, number >> 2, dtype)
-        radial, angular = jax.tree.map(
-            lambda early, late: jnp.where((number & 2) == 0, early, late), (a, b), (c, d)
-        )
-        return jnp.where((number & 1) == 0, *box_muller(radial, angular, dtype))
+        is_even = (number[..., None, None] & 1) == 0
+        return jnp.where(is_even, *self._pair(stream, number >> 1, dtype))
 
-    def _words(self, stream: int, block: Int[Array, "..."], dtype: Any) -> list[tuple[Array, ...]]:
+    def _pair(self, stream: int, number: Int[Array, "*n"], dtype: Any) -> tuple[Array, Array]:
+        number = number[..., None, None]
+        [(a, b, c, d)] = self._words(stream, [number >> 1], dtype)
+        radial, angular = jax.tree.map(
+            lambda early, late: jnp.where((number & 1) == 0, early, late), (a, b), (c, d)
+        )
+        return box_muller(radial, angular, dtype)
+
+    def _words(self, stream: int, blocks: Sequence[Array], dtype: Any) -> list[list[Words]]:
+        """For each block, its four numbers, each as one word or two."""
         # The usual two-word key goes in the counter, which leaves Philox's round keys constant.
         words = (*self.key_words, *[np.uint32(0)] * 3)
-        counter = block.astype(jnp.uint32) | np.uint32(stream << 28)
         # Float64 adds low words to float32's, so one key gives one path in both precisions.
-        calls = [
-            philox((counter | np.uint32(part << 27), self.coordinates, *words[:2]), words[2:4])
-            for part in range(np.dtype(dtype).itemsize // 4)
+        parts = np.dtype(dtype).itemsize // 4
+        firsts = [
+            block.astype(jnp.uint32) | np.uint32(stream << 28 | part << 27)
+            for block in blocks
+            for part in range(parts)
         ]
-        return list(zip(*calls, strict=True))
+        calls = philox([(first, self.coordinates, *words[:2]) for first in firsts], words[2:4])
+        return [list(zip(*calls[n : n + parts], strict=True)) for n in range(0, len(calls), parts)]
 
 
-def to_lanes(flat: Array) -> Array:
+def to_lanes(flat: Array, width: int = LANE_WIDTH) -> Array:
     """The last axis as padded rows."""
     *batch, count = flat.shape
-    width = min(count, _WIDTH) or 1
+    width = min(count, width) or 1
     return jnp.pad(flat, [(0, 0)] * len(batch) + [(0, -count % width)]).reshape(
         *batch, -(-count // width), width
     )
+
+
+def lane_numbers(count: int) -> UInt32[Array, "rows width"]:
+    """The numbers from 0, shaped as `to_lanes` would shape `count` of them."""
+    width = min(count, LANE_WIDTH)
+    return jnp.arange(count + -count % width, dtype=jnp.uint32).reshape(-1, width)
 
 
 def from_lanes(lanes: Array, count: int) -> Array:
@@ -102,7 +131,8 @@ def standard_normal(
     @numpy_promotion()
     def draw(keys: UInt32[Array, "*keys words"], number: Int[Array, ""]) -> Float[Array, "..."]:
         # The barrier stops XLA from redoing the work in the caller's layout.
-        lanes = jax.lax.optimization_barrier(NoiseSource.of(keys, size).draw(stream, number, dtype))
+        source = NoiseSource.of(jnp.unstack(keys, axis=-1), size)
+        lanes = lax.optimization_barrier(source.draw(stream, number, dtype))
         return from_lanes(lanes, keys[..., 0].size * size).reshape(keys.shape[:-1] + shape)
 
     batchable = jax.custom_batching.custom_vmap(draw)
