@@ -3,7 +3,6 @@ from . import ddpm as ddpm
 from . import plot as plot
 from . import reverse as reverse
 from . import verify as verify
-from ._kernel.moments import Moments as Moments
 from ._kernel.moments import estimate_moments as estimate_moments
 from ._kernel.simulate import simulate as simulate
 from ._laws.closed_form import autocovariance as autocovariance
@@ -12,6 +11,7 @@ from ._laws.closed_form import marginal as marginal
 from ._laws.closed_form import transition as transition
 from ._laws.gaussian import Gaussian as Gaussian
 from ._laws.mixture import Mixture as Mixture
+from ._laws.moments import Moments as Moments
 from ._schedules.base import Schedule as Schedule
 from ._schedules.default_times import default_times as default_times
 from ._schedules.diffusers.config import from_diffusers as from_diffusers

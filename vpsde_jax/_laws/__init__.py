@@ -1,1 +1,1 @@
-"""The exact laws: of a point, and of a mixture."""
+"""The exact laws, of a point and of a mixture, and the moments of samples."""

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt64
 
 from ..._core.inputs import first_index
-from ..._kernel.moments import Moments
+from ..._laws.moments import Moments
 from .histograms import COARSE_EDGES, EDGES, add_to_histograms
 from .law import Law
 from .power import MOST_UNPOOLED

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special
 
-from ..._kernel.moments import Moments
+from ..._laws.moments import Moments
 from .scores import critical_score, variance_ratio
 
 # Up to here a pass vouches for each coordinate, and beyond it for their root mean square.

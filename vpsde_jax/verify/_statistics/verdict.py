@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core.inputs import as_fraction
-from ..._kernel.moments import Moments
+from ..._laws.moments import Moments
 from .._report import Cause, Report, Verdict
 from . import power
 from .dependence_tests import dependence_findings
