@@ -5,9 +5,8 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
-import diffrax
 import numpy as np
 
 from .._core.inputs import Numbers, as_count
@@ -18,10 +17,11 @@ from .._schedules.discrete import MAX_ENTRIES, Discrete
 from .._schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
 from .._schedules.processes import EDM, VE, RectifiedFlow, SubVP, Unscaled
 from .._schedules.time_grid import Spacing, time_grid
-from .._stepping.exact import Exact
-from .._stepping.solvers import Solver
 from .number_files import parse_numbers, read_numbers
 from .table_files import TABLES, read_presumed_betas, read_table
+
+if TYPE_CHECKING:
+    from .._stepping.solvers import Solver
 
 
 def _ddpm(beta_start: float = 1e-4, beta_end: float = 0.02, steps: float = 1000) -> Discrete:
@@ -107,7 +107,12 @@ def files_read(schedules: list[str | None], arrays: list[str | None]) -> list[Pa
     return paths
 
 
-def parse_solver(name: str) -> Solver:
+def parse_solver(name: str) -> "Solver":
+    # diffrax is slow to import, and `schedule` and most uses of `check` do not need it.
+    import diffrax
+
+    from .._stepping.exact import Exact
+
     solvers = {name: getattr(diffrax, name) for name in _SOLVERS} | {"Exact": Exact}
     if (solver := _look_up(name, solvers)) is None:
         raise ValueError(f"There is no solver named {name!r}. Choose from {', '.join(solvers)}.")

@@ -16,7 +16,7 @@ from .._core.memory import require_host_memory
 from .._kernel.simulate import prepare, run_plan
 from .._schedules.time_grid import Spacing
 from .._stepping.solvers import Solver
-from ..verify._forward import DEFAULT_X0
+from ..verify._moments import DEFAULT_X0
 from . import output
 from .number_files import read_data_set
 from .options import DEFAULT_PATHS

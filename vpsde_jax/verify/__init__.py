@@ -1,22 +1,6 @@
 """Whether a simulation, a set of samples, a noising function or a sampler follows the exact law."""
 
-from ._comparison import Comparison, compare
-from ._formulas.verdict import formula, noising
-from ._forward import moments, samples
-from ._report import Report
-from ._samplers.exact_model import ExactModel
-from ._samplers.sampler import sampler
-from ._schedulers.audit import scheduler
+import lazy_loader
 
-__all__ = [
-    "Comparison",
-    "ExactModel",
-    "Report",
-    "compare",
-    "formula",
-    "moments",
-    "noising",
-    "sampler",
-    "samples",
-    "scheduler",
-]
+# The public names are listed in __init__.pyi. Most verdicts need no diffrax, which is slow to load.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,17 +1,18 @@
 """The laws that samples are held against, on the host in float64."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from ..._kernel.simulate import Plan
 from ..._laws.closed_form import marginals
 from ..._schedules.base import Schedule
-from ...convergence._bias import relative_bias
+
+if TYPE_CHECKING:
+    from ..._kernel.simulate import Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Law:
         return cls(times, x0.shape, np.outer(gain, np.asarray(x0, np.float64)), std, gain)
 
     @classmethod
-    def of_scheme(cls, plan: Plan, times: Float[np.ndarray, " times"]) -> "Law":
+    def of_scheme(cls, plan: "Plan", times: Float[np.ndarray, " times"]) -> "Law":
         gain, std = (np.asarray(x, np.float64) for x in (plan.laws.factor, plan.laws.std))
         means = np.asarray(plan.means, np.float64)
         return cls(times, means.shape[1:], means.reshape(len(times), -1), std, gain)
@@ -62,6 +63,9 @@ class Law:
 
     def bias(self, exact: "Law") -> Float[np.ndarray, "2 times size"]:
         """The errors of this law's mean and std, in the exact σ."""
+        # This loads diffrax, which is slow. Only a scheme has a bias, and it has loaded it already.
+        from ...convergence._bias import relative_bias
+
         return relative_bias(
             self.mean - exact.mean, self.std[:, None] ** 2, exact.std[:, None] ** 2
         )

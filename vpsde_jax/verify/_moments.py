@@ -1,0 +1,129 @@
+"""A verdict on this package's own simulation."""
+
+from typing import Any
+
+import diffrax
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from .._core.host_arrays import from_torch
+from .._core.inputs import (
+    MAX_PATHS,
+    Numbers,
+    as_count,
+    as_key,
+    as_state,
+)
+from .._kernel.moments import Progress, stream_moments
+from .._kernel.simulate import prepare, run_plan
+from .._schedules.base import Schedule
+from .._schedules.default_times import default_times
+from .._schedules.time_grid import StepsLike, is_grid, times_up_to
+from .._stepping.solvers import Solver, name_of
+from ..convergence._bias import steps_needed
+from ._forward import chunks_of, describe_bias, forward_settings, require_concrete, save_times
+from ._report import Report
+from ._statistics.evidence import gather_evidence, head_paths
+from ._statistics.law import Law, spacing_of
+from ._statistics.verdict import Standard, judge
+
+# Not zero, which would hide a wrong mean, and two coordinates, which could share noise.
+DEFAULT_X0 = (1.0, -0.5)
+
+
+def moments(
+    schedule: Schedule,
+    x0: Numbers | None = None,
+    ts: Numbers | None = None,
+    *,
+    key: PRNGKeyArray,
+    paths: int = 65_536,
+    steps: StepsLike = 1000,
+    solver: Solver = diffrax.Euler(),
+    tolerance: float = 0.05,
+    false_alarm: float = 1e-6,
+    progress: Progress | None = None,
+) -> Report:
+    """Simulate, and ask two questions.
+
+    Is the scheme's exact law within `tolerance` of the closed form? That is bias, and needs no
+    sampling. Do the paths follow the scheme's law? That fails by chance at most `false_alarm` of
+    the time. `steps` is a number of equal steps, or the times to step to.
+    """
+    require_concrete(schedule, x0, ts, steps, key)
+    x0, ts, steps = map(from_torch, (x0, ts, steps))
+    key, paths = as_key(key), as_count(paths, "paths", MAX_PATHS)
+    standard = Standard(
+        float(tolerance),
+        float(false_alarm),
+        trajectories=True,
+        against_scheme=True,
+        own_simulation=True,
+    )
+    x0 = as_state(DEFAULT_X0 if x0 is None else x0)
+    times = save_times(schedule, default_times(schedule) if ts is None else ts)
+    plan = prepare(schedule, x0, times, steps, solver, stable_only=False)
+    law = Law.of_scheme(plan, times)
+    exact = Law.exact(schedule, x0, times)
+    settings = forward_settings(
+        schedule,
+        x0,
+        times,
+        standard,
+        key=key,
+        paths=paths,
+        steps=steps,
+        solver=name_of(solver),
+        dtype=x0.dtype.name,
+        backend=jax.default_backend(),
+    )
+
+    head = np.asarray(run_plan(plan, key, min(paths, head_paths(law.mean.size))))
+    with np.errstate(all="ignore"):
+        bias = np.nan_to_num(law.bias(exact), nan=np.inf, posinf=np.inf, neginf=-np.inf)
+        biased = np.abs(bias).max() > tolerance
+        longer_run = None
+        # More paths cannot undo a bias.
+        if paths > len(head) and not biased:
+            longer_run = stream_moments(plan, key, paths, progress)
+        chunks = chunks_of(head, law, None)
+        evidence = gather_evidence(law, len(head), spacing_of(head.dtype), chunks, longer_run)
+        report = judge(evidence, exact, standard, settings)
+    if biased:
+        return _failed_on_bias(
+            report, describe_bias(bias, law), schedule, solver, x0, times, tolerance
+        )
+    return report
+
+
+def _failed_on_bias(
+    sampled: Report,
+    bias: str,
+    schedule: Schedule,
+    solver: Solver,
+    x0: Any,
+    times: np.ndarray,
+    tolerance: float,
+) -> Report:
+    steps, needed = sampled.settings["steps"], None
+    if is_grid(steps):
+        taken, kind = f"on the given grid of {len(times_up_to(steps, times[-1])) - 1:,}", " equal"
+    else:
+        taken, kind = f"with {steps:,}", ""
+    try:
+        needed = steps_needed(schedule, solver, times, tolerance=tolerance, x0=x0)
+        remedy = f"It needs {needed:,}{kind} steps to be within {tolerance:g}σ."
+    except ValueError as unreachable:
+        remedy = str(unreachable)
+    message = f"The scheme has too much bias. For {name_of(solver)} {taken} steps, {bias}. {remedy}"
+    return Report(
+        "fail",
+        message,
+        sampled.rows,
+        sampled.settings,
+        cause="bias",
+        detectable=sampled.detectable,
+        steps_needed=needed,
+        notes=sampled.notes,
+    )

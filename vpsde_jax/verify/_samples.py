@@ -1,0 +1,150 @@
+"""A verdict on anyone's samples of the forward process."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._core.host_arrays import from_torch
+from .._core.inputs import (
+    Numbers,
+    as_state,
+    require_real,
+)
+from .._files.sample_file import SampleFile
+from .._schedules.base import Schedule
+from .._schedules.time_grid import StepsLike
+from .._stepping.resolution import require_resolved, unresolved
+from ._comparison import has_own_starts
+from ._forward import chunks_of, describe_bias, forward_settings, require_concrete, save_times
+from ._report import Report
+from ._statistics.evidence import Evidence, NonFinite, gather_evidence
+from ._statistics.law import Law, spacing_of
+from ._statistics.starts import Starts
+from ._statistics.verdict import Standard, judge
+
+if TYPE_CHECKING:
+    from .._kernel.moments import Progress
+    from .._stepping.solvers import Solver
+
+
+def samples(
+    samples: Any,
+    schedule: Schedule,
+    x0: Numbers,
+    ts: Numbers,
+    *,
+    trajectories: bool = False,
+    solver: "Solver | None" = None,
+    steps: StepsLike | None = None,
+    tolerance: float = 0.05,
+    false_alarm: float = 1e-6,
+    progress: "Progress | None" = None,
+) -> Report:
+    """Judge samples of shape `(paths, len(ts), *x0.shape)`, as an array or a PyTorch tensor.
+
+    They must be within `tolerance` of the closed form or, given `steps` and `solver` (by default
+    Euler), follow that scheme's law exactly. With `trajectories`, each row must be one path.
+
+    `x0` may instead have one row for each path. Each path is then judged against its own start.
+    """
+    require_concrete(samples, schedule, x0, ts, steps)
+    samples, x0, ts, steps = map(from_torch, (samples, x0, ts, steps))
+    if solver is not None and steps is None:
+        raise ValueError("A scheme's law depends on its steps. Pass steps with solver.")
+    standard = Standard(
+        float(tolerance),
+        float(false_alarm),
+        trajectories=trajectories,
+        against_scheme=steps is not None,
+    )
+    x0, times = as_state(x0, dtype=np.float64), save_times(schedule, ts)
+    if not isinstance(samples, SampleFile):
+        samples = np.asarray(samples)
+        require_real(samples.dtype, "samples")
+    starts = (
+        Starts.of(np.asarray(x0)) if has_own_starts(samples.shape, len(times), x0.shape) else None
+    )
+    centre = x0 if starts is None else starts.centre
+    law = exact = Law.exact(schedule, centre, times)
+    solver_name = None
+    if steps is not None:
+        law, solver_name = _scheme(schedule, centre, times, steps, solver)
+    if starts is not None:
+        law = dataclasses.replace(law, reach=np.abs(starts.offsets).max(axis=0))
+    if not np.issubdtype(samples.dtype, np.integer) and not _can_judge(law, samples.dtype):
+        require_resolved(law.magnitude.max(axis=1), law.std, samples.dtype, law.times)
+    settings = forward_settings(
+        schedule,
+        x0 if starts is None else f"(one row for each path, of shape {centre.shape})",
+        times,
+        standard,
+        paths=samples.shape[0],
+        trajectories=trajectories,
+        solver=solver_name,
+        steps=steps,
+        dtype=samples.dtype.name,
+    )
+    with np.errstate(all="ignore"):
+        evidence = _read(samples, law, starts, standard, progress)
+        if steps is None:
+            return judge(evidence, law, standard, settings)
+        return judge(evidence, exact, standard, settings, notes=(_bias_note(law, exact, starts),))
+
+
+def _scheme(
+    schedule: Schedule, x0: Any, times: np.ndarray, steps: StepsLike, solver: "Solver | None"
+) -> tuple[Law, str]:
+    """The scheme's law, and its solver's name."""
+    # diffrax is slow to import, and the closed form does not need it.
+    import diffrax
+
+    from .._kernel.simulate import prepare
+    from .._stepping.solvers import name_of
+
+    solver = diffrax.Euler() if solver is None else solver
+    with jax.enable_x64(True):
+        plan = prepare(schedule, x0, times, steps, solver, stable_only=False)
+        return Law.of_scheme(plan, times), name_of(solver)
+
+
+def _read(
+    samples: np.ndarray | SampleFile,
+    law: Law,
+    starts: Starts | None,
+    standard: Standard,
+    progress: "Progress | None",
+) -> Evidence | NonFinite:
+    chunks, slopes = chunks_of(samples, law, progress), None
+    if starts is not None:
+        slopes = starts.slopes(chunks_of(samples, law, None), law)
+        tolerated = 0 if standard.against_scheme else standard.tolerance
+        chunks = starts.moved_to_centre(chunks, slopes.tolerated_gain(law, tolerated))
+    return gather_evidence(law, samples.shape[0], _spacing_in(samples, law), chunks, slopes=slopes)
+
+
+def _bias_note(law: Law, exact: Law, starts: Starts | None) -> str:
+    if starts is not None:
+        # Centred data would hide the bias in the mean, so go one std further out.
+        offset = np.copysign(starts.std, starts.centre.ravel())
+        law, exact = law.started_further(offset), exact.started_further(offset)
+    return f"Not judged, the scheme's own bias: {describe_bias(law.bias(exact), law)}."
+
+
+def _can_judge(law: Law, dtype: Any) -> bool:
+    """Whether rounding to `dtype` leaves enough of the noise."""
+    # bfloat16 rounds by σ/6 at the usual first time. The tests allow for that, and rounding by
+    # σ/2 still adds only 1% to the std.
+    leeway = 4 if np.dtype(dtype).itemsize == 2 else 1
+    return not unresolved(law.magnitude.max(axis=1), leeway * law.std, dtype).any()
+
+
+def _spacing_in(samples: np.ndarray | SampleFile, law: Law) -> float:
+    """The samples' relative spacing, allowing that they were once in half precision."""
+    head = next(chunks_of(samples, law, None))[:1024]
+    for narrow in (jnp.bfloat16, np.float16):
+        if _can_judge(law, narrow) and (head.astype(narrow) == head).all():
+            return spacing_of(narrow)
+    return spacing_of(samples.dtype)
