@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+import numpy as np
+
+import vpsde_jax as vp
+
 WITHOUT_A_SOLVER = """
 import sys
 import numpy as np
@@ -33,3 +37,11 @@ def test_work_that_needs_no_solver_does_not_import_one(tmp_path):
     command = [sys.executable, "-c", WITHOUT_A_SOLVER]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_verdict_on_a_table_compiles_nothing(compilations):
+    betas = np.linspace(1e-4, 0.02, 731)  # A length that no other test has compiled for.
+    alpha_bar = np.cumprod(1 - betas)
+    snr = alpha_bar / (1 - alpha_bar)
+    assert vp.verify.formula(lambda k: snr[k], vp.Discrete(betas), given=(), returns="snr")
+    assert not compilations

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ..._schedules.base import Schedule
+from ..._schedules.discrete import Discrete
 from ..._schedules.processes import EDM, VE, RectifiedFlow, SubVP, Unscaled
 
 # Up to three numbers are rounded independently, so each has an axis: exact, too high, too low.
@@ -84,7 +85,7 @@ def from_alpha_bar(alpha_bar: np.ndarray, rounding: np.ndarray | float) -> Level
 
 
 def _variance_preserving(schedule: Schedule, times: np.ndarray) -> Levels:
-    gamma, beta = np.asarray(schedule.gamma(times)), np.asarray(schedule.beta(times))
+    gamma, beta = _gamma_and_beta(schedule, times)
     alpha_bar = np.exp(-2 * gamma)
     if schedule.entries is None:
         # A formula rounds its time. A difference, unlike β, is finite where the signal ends.
@@ -116,6 +117,14 @@ def _variance_preserving(schedule: Schedule, times: np.ndarray) -> Levels:
         step_factor=factor,
         step_variance=std**2,
     )
+
+
+def _gamma_and_beta(schedule: Schedule, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(schedule, Discrete):
+        # A table holds these at its entries, and compiling its formula for any time is slow.
+        decays = np.asarray(schedule.decays, np.float64)
+        return decays.cumsum(), 2 * len(decays) * decays
+    return np.asarray(schedule.gamma(times)), np.asarray(schedule.beta(times))
 
 
 def _any_process(schedule: Schedule, times: np.ndarray) -> Levels:
