@@ -12,6 +12,8 @@ from .._core.inputs import Numbers, as_key, as_real, float_dtype
 from .._core.numerics import safe_sqrt
 from .._noise.source import standard_normal
 
+_root = jax.jit(safe_sqrt)  # Or else each of its operations would be compiled apart.
+
 
 class Gaussian(eqx.Module):
     """Independent normals, elementwise. A variance of 0 is a point mass."""
@@ -24,7 +26,7 @@ class Gaussian(eqx.Module):
 
     @property
     def std(self) -> Float[Array, "*shape"]:
-        return safe_sqrt(self.variance)
+        return _root(self.variance)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "..."]:
         """Draws of shape `(*shape, *mean.shape)`."""

@@ -74,10 +74,16 @@ def schedule(
 
 
 def _rows(schedule: "vp.Schedule", times: list[float]) -> list[dict[str, float]]:
-    columns = {name: getattr(schedule, name)(times).tolist() for name in _SYMBOLS}
+    import jax
+
+    # One program compiles several times as fast as one for each column.
+    @jax.jit
+    def table(schedule: "vp.Schedule", t: jax.Array) -> jax.Array:
+        return jax.numpy.stack([getattr(schedule, name)(t) for name in _SYMBOLS], axis=1)
+
+    rows = table(schedule, schedule.checked_times(times, "t", float)).tolist()
     return [
-        {"t": t} | {name: values[i] for name, values in columns.items()}
-        for i, t in enumerate(times)
+        {"t": t} | dict(zip(_SYMBOLS, row, strict=True)) for t, row in zip(times, rows, strict=True)
     ]
 
 
