@@ -6,9 +6,16 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
 from .._core.compiling import compiled
-from .._core.inputs import first_index
 from .._core.numerics import differentiated_as, epsilon, nan_unless
-from .from_signal import CHECKED_PANELS, ROUNDING, FromSignal, changes, is_continuous, jumps
+from .from_signal import (
+    CHECKED_PANELS,
+    ROUNDING,
+    FromSignal,
+    changes,
+    first_fault,
+    is_continuous,
+    jumps,
+)
 from .quadrature import graded_mesh
 from .user_function import UserFunction, UserSchedule
 
@@ -99,9 +106,8 @@ class FromAlphaSigma(FromSignal):
             "log-SNR rises": np.isnan(rate) | (changes(level) < -ROUNDING),
             "σ has a wrong derivative or jumps": jumps(times, level, rate),
         }
-        for fault, where in faults.items():
-            if where.any():
-                raise ValueError(
-                    f"In {name}, the {fault} at t = {times[first_index(where)]:.6g}. α and σ must "
-                    "be continuous, and α/σ must never rise: time 0 is the data."
-                )
+        if fault := first_fault(faults, times):
+            raise ValueError(
+                f"In {name}, the {fault}. α and σ must be continuous, and α/σ must never rise: "
+                "time 0 is the data."
+            )

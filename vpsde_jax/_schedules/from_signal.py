@@ -92,12 +92,11 @@ class FromSignal(UserSchedule):
             "rises, which is a negative β,": (beta < -ROUNDING) | (changes(gamma) < -ROUNDING),
             "jumps, or has a missing or wrong derivative,": jumps(times, gamma, beta),
         }
-        for fault, where in faults.items():
-            if where.any():
-                raise ValueError(
-                    f"The ᾱ of {name} {fault} at t = {times[first_index(where)]:.6g}. It must fall "
-                    "continuously within [0, 1]. For a table, use Discrete.from_alphas_cumprod."
-                )
+        if fault := first_fault(faults, times):
+            raise ValueError(
+                f"The ᾱ of {name} {fault}. It must fall continuously within [0, 1]. For a table, "
+                "use Discrete.from_alphas_cumprod."
+            )
 
 
 class FromAlphaBar(FromSignal, VariancePreserving):
@@ -115,6 +114,14 @@ class FromLogSNR(FromSignal, VariancePreserving):
 
     def _gamma_of(self, values: Array) -> Array:
         return jax.nn.softplus(-values[0]) / 2
+
+
+def first_fault(faults: dict[str, np.ndarray], times: np.ndarray) -> str | None:
+    """The first of the named faults that occurs, and the first time at which it does."""
+    for fault, where in faults.items():
+        if where.any():
+            return f"{fault} at t = {times[first_index(where)]:.6g}"
+    return None
 
 
 def changes(values: np.ndarray) -> np.ndarray:
