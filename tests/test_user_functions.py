@@ -154,3 +154,11 @@ def test_a_score_s_custom_gradient_is_seen_as_it_is_now():
         return jax.grad(lambda x: flow(x, 0.2, 0.0).sum())(jnp.ones(1))[0]
 
     assert_allclose([slope(1.0), slope(0.0)], [1, np.exp(0.209)], 0.01)
+
+
+def test_a_function_of_traced_values_is_not_run_in_float64():
+    def end(rate):
+        # Unlike *, lax.mul refuses to mix precisions.
+        return vp.FromBeta(lambda t: jax.lax.mul(rate, t)).t_max
+
+    assert jax.eval_shape(end, jnp.float32(2)).shape == ()
