@@ -118,5 +118,5 @@ def test_the_oldest_format_that_fits_is_written(options, number):
 def test_a_format_2_file_opens():
     settings = as_json(f"check {DATA / 'format_2.npz'} --solver heun", 3)["settings"]
     assert settings["schedule"].startswith("Unscaled(Discrete(")
-    assert_allclose(settings["steps"], [0, 1 / 16, 1 / 4, 9 / 16, 1])
+    assert (settings["steps"], settings["spacing"]) == (4, "quadratic")
     assert "one row for each path" in settings["x0"]

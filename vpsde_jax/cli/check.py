@@ -1,5 +1,6 @@
 """`vpsde check`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -46,7 +47,14 @@ def check(
     from .._files.sample_file import SampleFile
     from .._files.stored_run import read_run
     from .number_files import read_data_set
-    from .parsing import parse_array, parse_schedule, parse_solver, parse_spacing, spaced_steps
+    from .parsing import (
+        parse_array,
+        parse_schedule,
+        parse_solver,
+        parse_spacing,
+        spaced_steps,
+        typed_steps,
+    )
 
     file = SampleFile(path)
 
@@ -64,9 +72,10 @@ def check(
         steps, solver = stored.steps if steps is None else steps, solver or stored.solver
         spacing = spacing or stored.spacing
     process = stored.schedule if stored and schedule is None else parse_schedule(schedule)
-    grid = None
+    grid, typed = None, {}
     if steps is not None:
-        grid = spaced_steps(process, steps, parse_spacing(spacing or "uniform"), times)
+        spacing = parse_spacing(spacing or "uniform")
+        grid, typed = spaced_steps(process, steps, spacing, times), typed_steps(steps, spacing)
     elif spacing is not None:
         raise ValueError("--spacing places a scheme's steps. Pass their number, with --steps.")
     with output.progress_bar("Reading") as progress:
@@ -82,4 +91,4 @@ def check(
             false_alarm=false_alarm,
             progress=progress,
         )
-    statuses.finish(report, as_json)
+    statuses.finish(dataclasses.replace(report, settings=report.settings | typed), as_json)

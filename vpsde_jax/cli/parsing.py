@@ -136,6 +136,11 @@ def spaced_steps(
     return count if end == 0 else time_grid(schedule, count, spacing, t_max=end)
 
 
+def typed_steps(count: int, spacing: Spacing) -> dict[str, Any]:
+    """The settings that repeat a run. They are far shorter than the grid that they stand for."""
+    return {"steps": count} if spacing == "uniform" else {"steps": count, "spacing": spacing}
+
+
 def parse_array(
     text: str, option: str, read: Callable[[Path], np.ndarray] = read_numbers
 ) -> np.ndarray:

@@ -56,7 +56,7 @@ def simulate(
     with precision(float64), output.progress_bar("Simulating"):
         run.require_room_for_paths()
         samples = np.asarray(vp.simulate(run.schedule, run.x0, run.ts, **run.options))
-    settings = run_settings(**run.typed_settings, steps=run.steps, solver=name_of(run.solver))
+    settings = run_settings(**run.typed_settings, solver=name_of(run.solver))
     with whole_file(path) as partial, partial.open("wb") as file:
         write_run(file, samples, run.ts, run.x0, run.schedule, settings)
     summary = {

@@ -28,6 +28,7 @@ from .parsing import (
     parse_spacing,
     parse_times,
     spaced_steps,
+    typed_steps,
 )
 
 _PLOTTED_PATHS = 65_536
@@ -96,9 +97,7 @@ class Simulation:
     @property
     def typed_settings(self) -> dict[str, Any]:
         """What the library sees only as a key and a grid."""
-        return {"seed": self.seed} | (
-            {} if self.spacing == "uniform" else {"spacing": self.spacing}
-        )
+        return {"seed": self.seed} | typed_steps(self.steps, self.spacing)
 
     @property
     def options(self) -> dict[str, Any]:

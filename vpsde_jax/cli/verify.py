@@ -44,4 +44,4 @@ def verify(
         with precision(float64):
             run.draw(axes, plot)
     typed = run.typed_settings | ({"source": run.source} if run.source else {})
-    statuses.finish(dataclasses.replace(report, settings=typed | report.settings), as_json)
+    statuses.finish(dataclasses.replace(report, settings=report.settings | typed), as_json)
