@@ -55,10 +55,13 @@ def test_verdicts_set_the_exit_status(options, status, verdict):
     assert vpsde(f"verify {options}", status).stdout.startswith(verdict.upper())
 
 
-def test_help_does_not_import_jax():
-    command = [sys.executable, "-X", "importtime", "-m", "vpsde_jax", "verify", "--help"]
+@pytest.mark.parametrize(
+    ("line", "expected"), [("verify --help", "Simulate"), ("--version", f"vpsde {vp.__version__}")]
+)
+def test_help_and_version_do_not_import_jax(line, expected):
+    command = [sys.executable, "-X", "importtime", "-m", "vpsde_jax", *line.split()]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "Simulate" in result.stdout
+    assert expected in result.stdout
     assert not [line for line in result.stderr.splitlines() if line.endswith((" jax", " numpy"))]
 
 

@@ -35,3 +35,5 @@ from ._stepping.exact import Exact as Exact
 from ._stepping.path import solve_path as solve_path
 from ._stepping.scheme import scheme_marginal as scheme_marginal
 from .verify._report import Report as Report
+
+__version__: str

@@ -4,9 +4,11 @@ Each command has a file. It imports what needs JAX or NumPy only when it runs, s
 """
 
 import gc
+from typing import Annotated
 
 import typer
 
+from .. import __version__
 from . import audit, check, converge, schedule, simulate, verify
 from .statuses import with_exit_statuses
 from .stopping import stop_on_signals
@@ -27,6 +29,21 @@ for _command in (
     schedule.schedule,
 ):
     app.command()(with_exit_statuses(_command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"vpsde {__version__}")
+        raise typer.Exit()
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """The options that come before a command."""
 
 
 def main() -> None:

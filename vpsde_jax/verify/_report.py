@@ -9,6 +9,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from .. import __version__
 from .._core.formatting import Row, format_table, json_ready
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -114,5 +115,9 @@ def run_settings(**settings: Any) -> dict[str, Any]:
     """The settings that were given, with a key as its words, and the versions in use."""
     if (key := settings.get("key")) is not None:
         settings["key"] = f"{jax.random.key_impl(key)}{jax.random.key_data(key).tolist()}"
-    versions = {name: importlib.metadata.version(name) for name in ("vpsde-jax", "jax", "diffrax")}
+    versions = {
+        "vpsde-jax": __version__,
+        "jax": jax.__version__,
+        "diffrax": importlib.metadata.version("diffrax"),  # It may not have been imported.
+    }
     return {name: value for name, value in settings.items() if value is not None} | versions
