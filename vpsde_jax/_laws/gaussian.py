@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.affine import AffineMap
 from .._core.compiling import compiled
+from .._core.formatting import format_call
 from .._core.inputs import Numbers, as_key, as_real, float_dtype
 from .._core.numerics import safe_sqrt
 from .._noise.source import standard_normal
@@ -39,6 +40,9 @@ class Gaussian(eqx.Module):
     def score(self, x: Numbers) -> Float[Array, "..."]:
         """The derivative of `log_prob` in x."""
         return _score(self, as_real(x, "x", float_dtype(self.mean)))
+
+    def __repr__(self) -> str:
+        return format_call("Gaussian", mean=self.mean, variance=self.variance)
 
 
 def image(law: AffineMap, x: Array) -> Gaussian:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._core.compiling import compiled
+from .._core.formatting import format_call
 from .._core.inputs import Numbers, as_finite, as_key, as_real, first_index, float_dtype, is_traced
 from .._noise.source import standard_normal
 from .._schedules.base import Schedule, as_schedule
@@ -98,6 +99,9 @@ class Mixture(eqx.Module):
                 f"{points.shape}."
             )
         return points
+
+    def __repr__(self) -> str:
+        return format_call("Mixture", **self.components._asdict())
 
 
 @compiled

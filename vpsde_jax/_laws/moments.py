@@ -5,8 +5,10 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float
 
+from .._core.formatting import format_call
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Moments:
     """Centred statistics in float64. Those of disjoint samples merge without loss."""
 
@@ -36,3 +38,6 @@ class Moments:
         shift, share = other.mean - self.mean, other.count / max(count, 1)
         squares = self.squares + other.squares + shift**2 * (self.count * share)
         return Moments(count, self.mean + shift * share, squares)
+
+    def __repr__(self) -> str:
+        return format_call("Moments", count=self.count, mean=self.mean, variance=self.variance)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.affine import AffineMap
 from .._core.compiling import compiled
+from .._core.formatting import format_call
 from .._core.inputs import Numbers, as_finite, as_real, first_index, float_dtype, is_traced
 from .._core.numerics import bisect, differentiated_as, epsilon, nan_unless, safe_sqrt
 from .quadrature import with_lost_digits
@@ -240,9 +241,10 @@ class Schedule(eqx.Module):
         return law.each(lambda value: nan_unless(s <= t, value))
 
     def __repr__(self) -> str:
-        values = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
-        shown = (f"{name}={value}" for name, value in values if isinstance(value, float))
-        return f"{type(self).__name__}({', '.join(shown)})"
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        # A subclass may also hold a network or a function, which would swamp a message.
+        numbers = {name: value for name, value in fields.items() if eqx.is_array_like(value)}
+        return format_call(type(self).__name__, **numbers)
 
 
 class VariancePreserving(Schedule):

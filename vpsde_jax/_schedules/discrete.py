@@ -3,10 +3,12 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.formatting import format_call
 from .._core.inputs import Numbers, as_finite, first_index, is_traced
 from .._core.numerics import differentiated_as, epsilon
 from .base import VariancePreserving
@@ -102,9 +104,10 @@ class Discrete(VariancePreserving):
         return jnp.clip(position.astype(jnp.int32), 0, self.decays.size - 1)
 
     def __repr__(self) -> str:
-        if is_traced(self):
-            return f"Discrete({self.decays.size} betas)"
-        first, last = np.ravel(self.betas)[[0, -1]]
+        if is_traced(self) or not eqx.is_array(self.decays) or self.decays.ndim != 1:
+            return format_call("Discrete", decays=self.decays)
+        # On the host, since a table that a traced function closes over would give traced betas.
+        first, last = jax.tree.map(np.asarray, self).betas[[0, -1]]
         return f"Discrete({self.decays.size} betas, {first:.6g} to {last:.6g})"
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._core.compiling import UserCode, compiled, numpy_promotion
+from .._core.formatting import format_value
 from .._core.inputs import as_scalar, float_dtype, is_traced
 from .._core.numerics import nan_unless
 from .._core.snapshot import Snapshot
@@ -106,7 +107,7 @@ class UserSchedule(Schedule, UserCode):
 
     def __repr__(self) -> str:
         names = ", ".join(map(_name_of, self._functions()))
-        return f"{type(self).__name__}({names}, t_max={self.t_max})"
+        return f"{type(self).__name__}({names}, t_max={format_value(self.t_max)})"
 
 
 def _name_of(function: Any) -> str:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._core.compiling import compiled
+from .._core.formatting import format_call
 from .._core.inputs import Numbers, as_real, as_state, float_dtype
 from .._laws.closed_form import marginals
 from .._laws.gaussian import Gaussian
@@ -22,6 +23,9 @@ class Comparison(NamedTuple):
     exact_variance: Float[Array, "times *shape"]
     mean_z: Float[Array, "times *shape"]
     variance_z: Float[Array, "times *shape"]
+
+    def __repr__(self) -> str:
+        return format_call("Comparison", **self._asdict())
 
 
 def compare(samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers) -> Comparison:

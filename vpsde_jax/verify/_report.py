@@ -7,10 +7,9 @@ import sys
 from typing import Any, Literal
 
 import jax
-import numpy as np
 
 from .. import __version__
-from .._core.formatting import Row, format_table, json_ready
+from .._core.formatting import Row, format_table, format_value, json_ready
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Cause = Literal[
@@ -95,20 +94,18 @@ class Report:
         stride = -(-len(self.rows) // _ROWS_SHOWN)
         # An odd stride keeps both kinds of row where means and variances alternate.
         shown = self.rows[:: stride | 1]
-        left_out = [f"{len(shown)} of {len(self.rows)} rows; to_dict() has all."] * (stride > 1)
-        settings = ", ".join(f"{name}={_brief(value)}" for name, value in self.settings.items())
+        notes = list(self.notes)
+        if stride > 1:
+            notes.insert(0, f"{len(shown)} of {len(self.rows)} rows; to_dict() has all.")
+        settings = ", ".join(
+            f"{name}={format_value(value)}" for name, value in self.settings.items()
+        )
         parts = [
             f"{self.verdict.upper()}: {self.message}",
             format_table(shown),
-            "\n".join([*left_out, *self.notes, f"Run: {settings}"]),
+            "\n".join([*notes, f"Run: {settings}"]),
         ]
         return "\n\n".join(part for part in parts if part)
-
-
-def _brief(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.tolist() if value.size <= 16 else f"(array of shape {value.shape})"
-    return value
 
 
 def run_settings(**settings: Any) -> dict[str, Any]:
