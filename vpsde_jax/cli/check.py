@@ -1,6 +1,5 @@
 """`vpsde check`."""
 
-import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -91,4 +90,4 @@ def check(
             false_alarm=false_alarm,
             progress=progress,
         )
-    statuses.finish(dataclasses.replace(report, settings=report.settings | typed), as_json)
+    statuses.finish(report, as_json, **typed)

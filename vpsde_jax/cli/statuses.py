@@ -1,6 +1,7 @@
 """Exit statuses. Only a verdict may give 1 or 3, and Python's own status for a crash is 1."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -26,8 +27,10 @@ class _CannotStart(Exception):
     """JAX does not run in this environment."""
 
 
-def finish(report: "vp.Report", as_json: bool) -> None:
-    """Print a report, and exit with its status."""
+def finish(report: "vp.Report", as_json: bool, **typed: Any) -> None:
+    """Print a report, with the `typed` options first among its settings, and exit."""
+    others = {name: value for name, value in report.settings.items() if name not in typed}
+    report = dataclasses.replace(report, settings=typed | others)
     output.show(str(report), report.to_dict(), as_json)
     raise typer.Exit(_VERDICTS[report.verdict])
 

@@ -1,7 +1,5 @@
 """`vpsde verify`."""
 
-import dataclasses
-
 import vpsde_jax as vp
 
 from . import options as o
@@ -44,4 +42,4 @@ def verify(
         with precision(float64):
             run.draw(axes, plot)
     typed = run.typed_settings | ({"source": run.source} if run.source else {})
-    statuses.finish(dataclasses.replace(report, settings=report.settings | typed), as_json)
+    statuses.finish(report, as_json, **typed)
