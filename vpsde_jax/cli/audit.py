@@ -23,11 +23,9 @@ def audit(
 ) -> None:
     """Judge a diffusers scheduler's sampling loop and formulas. Needs torch and diffusers."""
     from ..verify._schedulers.libraries import load_scheduler
+    from .parsing import parse_counts
 
-    try:
-        counts = None if steps is None else [int(count) for count in steps.split(",")]
-    except ValueError:
-        raise ValueError(f"--steps takes whole numbers, such as 20,50, not {steps!r}.") from None
+    counts = None if steps is None else parse_counts(steps)
     axes = output.new_figure(plot, 1)
     try:
         report = vp.verify.scheduler(load_scheduler(source), steps=counts)

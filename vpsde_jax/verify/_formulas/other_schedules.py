@@ -12,7 +12,7 @@ from .levels import Levels, derived, from_alpha_bar, levels_at
 
 Named = Iterator[tuple[str, Levels]]
 
-_FLOW = RectifiedFlow()  # mypy takes its t_max for an argument.
+_FLOW = RectifiedFlow()
 _REVERSAL = "time reversed: the most noise comes first"
 _SCALED = "scaled-linear for linear: √β is spaced evenly, where β should be"
 _LINEAR = "linear for scaled-linear: β is spaced evenly, where √β should be"
