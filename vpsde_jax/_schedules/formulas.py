@@ -12,9 +12,9 @@ from .base import Schedule, VariancePreserving
 
 
 class Formula(Schedule):
-    """A schedule in closed form, whose parameters meet a `requirement`."""
+    """A schedule in closed form, whose parameters meet a `_requirement`."""
 
-    requirement: eqx.AbstractClassVar[str]
+    _requirement: eqx.AbstractClassVar[str]
 
     @property
     def smooth(self) -> bool:
@@ -22,7 +22,7 @@ class Formula(Schedule):
 
     def _check(self) -> None:
         if not is_traced(self) and not self.admissible():
-            raise ValueError(f"{self} is not a schedule: {self.requirement}.")
+            raise ValueError(f"{self} is not a schedule: {self._requirement}.")
 
 
 class Linear(Formula, VariancePreserving):
@@ -31,7 +31,7 @@ class Linear(Formula, VariancePreserving):
     beta_min: Float[Array, ""]
     beta_max: Float[Array, ""]
     t_max: Float[Array, ""]
-    requirement: ClassVar[str] = "β cannot be negative, and t_max must be positive"
+    _requirement: ClassVar[str] = "β cannot be negative, and t_max must be positive"
 
     def __init__(self, beta_min: ArrayLike = 0.1, beta_max: ArrayLike = 20.0, t_max: ArrayLike = 1):
         self.beta_min = as_scalar(beta_min, "beta_min")
@@ -54,7 +54,7 @@ class ScaledLinear(Formula, VariancePreserving):
     beta_min: Float[Array, ""]
     beta_max: Float[Array, ""]
     t_max = 1.0
-    requirement: ClassVar[str] = "β cannot be negative"
+    _requirement: ClassVar[str] = "β cannot be negative"
 
     def __init__(self, beta_min: ArrayLike = 0.85, beta_max: ArrayLike = 12.0):
         self.beta_min = as_scalar(beta_min, "beta_min")
@@ -79,7 +79,7 @@ class Cosine(Formula, VariancePreserving):
 
     s: Float[Array, ""]
     t_max = 1.0
-    requirement: ClassVar[str] = "a negative s would make β negative"
+    _requirement: ClassVar[str] = "a negative s would make β negative"
 
     def __init__(self, s: ArrayLike = 0.008):
         self.s = as_scalar(s, "s")
@@ -107,7 +107,7 @@ class Sigmoid(Formula, VariancePreserving):
     end: Float[Array, ""]
     tau: Float[Array, ""]
     t_max = 1.0
-    requirement: ClassVar[str] = "start must be below end, and tau must be positive"
+    _requirement: ClassVar[str] = "start must be below end, and tau must be positive"
 
     def __init__(self, start: ArrayLike = -3.0, end: ArrayLike = 3.0, tau: ArrayLike = 1.0):
         self.start = as_scalar(start, "start")

@@ -30,7 +30,7 @@ class VE(Formula, _Undecayed):
     sigma_min: Float[Array, ""]
     sigma_max: Float[Array, ""]
     t_max = 1.0
-    requirement: ClassVar[str] = (
+    _requirement: ClassVar[str] = (
         "sigma_min must be positive, and below sigma_max or the log-SNR would rise from t = 0"
     )
 
@@ -59,7 +59,7 @@ class EDM(Formula, _Undecayed):
     """α = 1 and σ = t, up to `t_max` = `sigma_max`."""
 
     sigma_max: Float[Array, ""]
-    requirement: ClassVar[str] = "sigma_max must be positive"
+    _requirement: ClassVar[str] = "sigma_max must be positive"
 
     def __init__(self, sigma_max: ArrayLike = 80.0):
         self.sigma_max = as_scalar(sigma_max, "sigma_max")
@@ -85,7 +85,7 @@ class RectifiedFlow(Formula):
     """α = 1 - t and σ = t, as in flow matching. β is infinite at 1. A shift is a grid of times."""
 
     t_max = 1.0
-    requirement: ClassVar[str] = "it has no parameters"
+    _requirement: ClassVar[str] = "it has no parameters"
 
     def __init__(self) -> None:
         """Without this, a type checker would ask for `t_max`."""
