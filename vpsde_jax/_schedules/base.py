@@ -28,10 +28,17 @@ USER_SUBCLASS_HOOKS: list[Callable[[type], None]] = []
 class Schedule(eqx.Module):
     """A linear process dx = -½β(t)x dt + g(t) dw on [0, t_max], whose marginal is N(αx₀, σ²).
 
+    Time 0 is the data. β may jump, and may be infinite at `t_max`. There may be noise at t = 0.
+
+    A schedule is a pytree of its parameters. Its methods are elementwise, and compute in the
+    precision of their times. A time out of range raises `ValueError`, or gives NaN if traced.
+
     To make your own, define `t_max` and `gamma(t)`, and `sigma(t)` unless α² + σ² = 1. All else is
     derived from those, and cannot be overridden.
 
-    β may jump, and may be infinite at `t_max`. There may be noise at t = 0.
+    Attributes:
+        t_max: The last time, a scalar.
+        preserves_variance: Whether g² = β, so that α² + σ² = 1.
     """
 
     t_max: eqx.AbstractVar[Any]
@@ -50,47 +57,128 @@ class Schedule(eqx.Module):
         self._check()
 
     def beta(self, t: Numbers) -> Float[Array, "..."]:
-        """The rate β(t)."""
+        """The rate β(t), which is twice the slope of γ.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            β, shaped like `t`.
+        """
         return self._evaluate("_beta", t)
 
     def gamma(self, t: Numbers) -> Float[Array, "..."]:
-        """γ(t) = γ(0) + ½∫₀ᵗβ."""
+        """γ(t) = γ(0) + ½∫₀ᵗβ.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            γ, shaped like `t`.
+        """
         return self._evaluate("_gamma", t)
 
     def diffusion(self, t: Numbers) -> Float[Array, "..."]:
-        """g(t), which is √β if the variance is preserved."""
+        """g(t), which is √β if the variance is preserved.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            g, shaped like `t`.
+        """
         return self._evaluate("_diffusion", t)
 
     def alpha(self, t: Numbers) -> Float[Array, "..."]:
-        """α(t) = e^-γ, the factor on x₀."""
+        """α(t) = e^-γ, the factor on x₀.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            α, shaped like `t`.
+        """
         return self._evaluate("_alpha", t)
 
     def alpha_bar(self, t: Numbers) -> Float[Array, "..."]:
-        """ᾱ(t) = α², DDPM's cumulative product."""
+        """ᾱ(t) = α², DDPM's cumulative product.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            ᾱ, shaped like `t`.
+        """
         return self._evaluate("_alpha_bar", t)
 
     def sigma(self, t: Numbers) -> Float[Array, "..."]:
-        """σ(t), the std of the noise."""
+        """σ(t), the std of the noise.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            σ, shaped like `t`.
+        """
         return self._evaluate("_sigma", t)
 
     def variance(self, t: Numbers) -> Float[Array, "..."]:
-        """σ²(t)."""
+        """σ²(t), the variance of the noise.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            σ², shaped like `t`.
+        """
         return self._evaluate("_variance", t)
 
     def log_snr(self, t: Numbers) -> Float[Array, "..."]:
-        """log(α²/σ²)."""
+        """log(α²/σ²), which is +∞ where there is no noise and -∞ where there is no signal.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            The log-SNR, shaped like `t`.
+        """
         return self._evaluate("_log_snr", t)
 
     def integrating_factor(self, t: Numbers) -> Float[Array, "..."]:
-        """e^γ."""
+        """e^γ, which is 1/α.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            e^γ, shaped like `t`.
+        """
         return self._evaluate("_integrating_factor", t)
 
     def gamma_between(self, s: Numbers, t: Numbers) -> Float[Array, "..."]:
-        """γ(t) - γ(s) for s ≤ t, accurate even when they are close."""
+        """γ(t) - γ(s) for s ≤ t, accurate even when they are close.
+
+        Args:
+            s: The earlier times.
+            t: The later times, which broadcast with `s`.
+
+        Returns:
+            The rise in γ, in the shape to which `s` and `t` broadcast.
+        """
         return self._evaluate("_gamma_between", s, t)
 
     def time_at(self, log_snr: Numbers) -> Float[Array, "..."]:
-        """The earliest time at which the log-SNR has fallen to `log_snr`."""
+        """The earliest time at which the log-SNR has fallen to `log_snr`.
+
+        Args:
+            log_snr: Values of log(α²/σ²), of any shape.
+
+        Returns:
+            The times, shaped like `log_snr`.
+
+        Raises:
+            ValueError: If the schedule never has one of the values. A traced one gives NaN.
+        """
         target = as_real(log_snr, "log_snr", float_dtype(log_snr))
         t = _time_at(self, target)
         if not is_traced(t) and np.isnan(t).any():
@@ -101,51 +189,84 @@ class Schedule(eqx.Module):
             )
         return t
 
-    # What the rest of the package asks of a schedule.
+    # What the rest of the package asks of a schedule. `:meta private:` keeps one out of the manual.
 
     def map_to(self, t: Numbers) -> AffineMap:
-        """The map from x₀ to x(t)."""
+        """The map from x₀ to x(t).
+
+        :meta private:
+        """
         return self._evaluate("_map_to", t)
 
     def map_between(self, s: Numbers, t: Numbers) -> AffineMap:
-        """The map from x(s) to x(t), for s ≤ t."""
+        """The map from x(s) to x(t), for s ≤ t.
+
+        :meta private:
+        """
         return self._evaluate("_map_between", s, t)
 
     def rates(self, t: Numbers) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
-        """β and g²."""
+        """The two rates of the SDE.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            β and g², each shaped like `t`.
+        """
         return self._evaluate("_rates", t)
 
     def velocity_weights(self, t: Numbers) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
-        """The factors on x₀ and on ε in the velocity: -σ and α, or else α′ and σ′."""
+        """What "velocity" means for this schedule.
+
+        Args:
+            t: Times from 0 to `t_max`, of any shape.
+
+        Returns:
+            The factors on x₀ and on ε, each shaped like `t`. They are -σ and α for a
+            variance-preserving schedule and its `Unscaled` form, and otherwise α′ and σ′.
+        """
         return self._evaluate("_velocity_weights", t)
 
     @property
     def knots(self) -> Float[Any, " knots"]:
-        """The times at which β may jump or bend."""
+        """The times at which β may jump or bend, as a vector. A subclass lists its own here."""
         return np.empty(0)
 
     @property
     def entries(self) -> int | None:
-        """The length of the table behind the schedule, if any. Index k is t = (k + 1)/entries."""
+        """The length of the table behind the schedule, or None. Index k is t = (k + 1)/entries."""
         return None
 
     @property
     def smooth(self) -> bool:
-        """Whether β and g are known to have no jump."""
+        """Whether β and g are known to have no jump.
+
+        :meta private:
+        """
         return False
 
     def admissible(self) -> Bool[Any, ""]:
-        """Whether the parameters make sense. Traced ones that do not give NaN."""
+        """Whether the parameters make sense. Traced ones that do not give NaN.
+
+        :meta private:
+        """
         return True
 
     def in_precision(self, dtype: Any) -> Self:
-        """The same schedule with its parameters in `dtype`."""
+        """The same schedule with its parameters in `dtype`.
+
+        :meta private:
+        """
         return jax.tree.map(
             lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, self
         )
 
     def checked_times(self, t: Numbers, name: str, dtype: Any) -> Float[Any, "..."]:
-        """`t` as an array, refusing a concrete time outside [0, t_max]."""
+        """`t` as an array, refusing a concrete time outside [0, t_max].
+
+        :meta private:
+        """
         times = as_finite(t, name, dtype)
         if is_traced(times):
             return times

@@ -20,6 +20,12 @@ def default_times(schedule: Schedule) -> Float[np.ndarray, " times"]:
 
     Most bugs show only early. The first and last are as far out as 1000 Euler steps stay accurate,
     so they stop short of an infinite β.
+
+    Args:
+        schedule: Any process. It cannot be traced.
+
+    Returns:
+        One to four rising times, in NumPy float64.
     """
     t_max = float(as_schedule(schedule).t_max)
     grid = np.arange(_STEPS + 1) / _STEPS * t_max

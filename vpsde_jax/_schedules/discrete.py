@@ -17,7 +17,15 @@ MAX_ENTRIES = 1_000_000
 
 
 class Discrete(VariancePreserving):
-    """N betas. Index k, from 0, is t = (k + 1)/N, and γ is linear in between."""
+    """A DDPM table of N betas. Index k, from 0, is t = (k + 1)/N, and γ is linear in between.
+
+    Args:
+        betas: Each β_k in [0, 1], from the data's end, of shape `(N,)`. N may be up to 10⁶.
+
+    Attributes:
+        decays: Each entry's rise in γ, which is -½ log(1 - β_k), of shape `(N,)`. It is the
+            pytree's one leaf.
+    """
 
     # Each entry's rise in γ. In float32 this keeps the digits that a β near 1 would lose.
     decays: Float[Array, " entries"]
@@ -29,7 +37,14 @@ class Discrete(VariancePreserving):
 
     @classmethod
     def from_alphas_cumprod(cls, alphas_cumprod: Numbers) -> "Discrete":
-        """The table whose products ∏(1 - β) are `alphas_cumprod`."""
+        """The table whose products ∏(1 - β) are `alphas_cumprod`.
+
+        Args:
+            alphas_cumprod: Each ᾱ_k in [0, 1], never rising, of shape `(N,)`.
+
+        Returns:
+            The table. It keeps an ᾱ so small that its β would round to 1.
+        """
         table = _as_table(alphas_cumprod, "alphas_cumprod")
         xp = _library(table)
         before = xp.concatenate([xp.ones_like(table[:1]), table[:-1]])
@@ -44,17 +59,17 @@ class Discrete(VariancePreserving):
 
     @property
     def betas(self) -> Float[Any, " entries"]:
-        """β_k."""
+        """Each β_k, of shape `(N,)`."""
         return -_library(self.decays).expm1(-2 * self.decays)
 
     @property
     def alphas_cumprod(self) -> Float[Any, " entries"]:
-        """ᾱ_k = ∏(1 - β_j) over j ≤ k."""
+        """Each ᾱ_k = ∏(1 - β_j) over j ≤ k, of shape `(N,)`."""
         return _library(self.decays).exp(-2 * self.decays.cumsum())
 
     @property
     def times(self) -> Float[np.ndarray, " entries"]:
-        """t_k = (k + 1)/N."""
+        """Each t_k = (k + 1)/N, of shape `(N,)`."""
         return np.arange(1, self.decays.size + 1) / self.decays.size
 
     @property

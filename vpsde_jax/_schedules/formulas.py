@@ -26,7 +26,13 @@ class Formula(Schedule):
 
 
 class Linear(Formula, VariancePreserving):
-    """β rises in a straight line from `beta_min` at 0 to `beta_max` at `t_max`."""
+    """β rises in a straight line from `beta_min` at 0 to `beta_max` at `t_max`.
+
+    Args:
+        beta_min: β at t = 0, a scalar that is not negative.
+        beta_max: β at `t_max`, likewise. Equal ends give a constant β.
+        t_max: The last time, a positive scalar.
+    """
 
     beta_min: Float[Array, ""]
     beta_max: Float[Array, ""]
@@ -49,7 +55,13 @@ class Linear(Formula, VariancePreserving):
 
 
 class ScaledLinear(Formula, VariancePreserving):
-    """√β rises in a straight line, as in Stable Diffusion."""
+    """√β rises in a straight line over [0, 1], as in Stable Diffusion.
+
+    Args:
+        beta_min: β at t = 0, a scalar that is not negative. For a table of N entries, this is N
+            times its first β.
+        beta_max: β at t = 1, likewise.
+    """
 
     beta_min: Float[Array, ""]
     beta_max: Float[Array, ""]
@@ -75,7 +87,11 @@ class ScaledLinear(Formula, VariancePreserving):
 
 
 class Cosine(Formula, VariancePreserving):
-    """ᾱ = f(t)/f(0) with f = cos²(π/2 · (t + s)/(1 + s)). β is infinite at 1."""
+    """ᾱ = f(t)/f(0) with f = cos²(π/2 · (t + s)/(1 + s)). β is infinite at 1.
+
+    Args:
+        s: The offset that keeps β above 0 at t = 0, a scalar that is not negative.
+    """
 
     s: Float[Array, ""]
     t_max = 1.0
@@ -101,7 +117,15 @@ class Cosine(Formula, VariancePreserving):
 
 
 class Sigmoid(Formula, VariancePreserving):
-    """ᾱ = f(t)/f(0) with f = S(end/τ) - S((start + t(end - start))/τ). β is infinite at 1."""
+    """ᾱ = f(t)/f(0) with f = S(end/τ) - S((start + t(end - start))/τ). β is infinite at 1.
+
+    S is the logistic function.
+
+    Args:
+        start: S's argument at t = 0, before it is divided by τ. A scalar.
+        end: The same at t = 1, which must be above `start`.
+        tau: The temperature τ, a positive scalar.
+    """
 
     start: Float[Array, ""]
     end: Float[Array, ""]

@@ -29,7 +29,18 @@ _SINGULAR_RATIO, _LATER = 2, 32
 class FromAlphaSigma(FromSignal):
     """x = α(t)x₀ + σ(t)ε, for any continuous α > 0 and σ ≥ 0 whose log-SNR never rises.
 
-    α may reach 0 at `t_max`. Each function maps one time to one number, and may be a pytree.
+    β and g are found by differentiation.
+
+    Args:
+        alpha: Maps one time to α with `jax.numpy`, and may be a pytree. α may reach 0 at `t_max`.
+        sigma: Maps one time to σ, likewise.
+        t_max: The last time, a positive scalar.
+
+    Attributes:
+        fn: The pair of functions, `alpha` and `sigma`.
+
+    Raises:
+        ValueError: If α or σ jumps or is out of range, or the log-SNR rises. It names the time.
     """
 
     def __init__(self, alpha: UserFunction, sigma: UserFunction, t_max: ArrayLike = 1.0):

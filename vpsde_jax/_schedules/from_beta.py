@@ -20,7 +20,16 @@ _PROBES_PER_PANEL = 128  # With 8 nodes each, the check sees a spike as narrow a
 
 
 class FromBeta(UserSchedule, VariancePreserving):
-    """β = fn(t). Give the times at which it jumps or bends sharply as `knots`."""
+    """The variance-preserving schedule with β = fn(t), whose γ is found by quadrature.
+
+    Args:
+        fn: Maps one time to β with `jax.numpy`, and may be a pytree.
+        t_max: The last time, a positive scalar.
+        knots: The times at which β jumps or bends sharply.
+
+    Raises:
+        ValueError: If β is negative or not finite, or cannot be integrated accurately.
+    """
 
     _knots: Float[Array, " knots"]
 

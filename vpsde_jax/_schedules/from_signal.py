@@ -100,7 +100,16 @@ class FromSignal(UserSchedule):
 
 
 class FromAlphaBar(FromSignal, VariancePreserving):
-    """ᾱ = fn(t). If ᾱ(0) < 1, a path starts with a draw from the marginal at 0."""
+    """The variance-preserving schedule with ᾱ = fn(t), whose β is found by differentiation.
+
+    Args:
+        fn: Maps one time to ᾱ with `jax.numpy`, and may be a pytree. If ᾱ(0) < 1, a path starts
+            with a draw from the marginal at 0.
+        t_max: The last time, a positive scalar.
+
+    Raises:
+        ValueError: If ᾱ rises, jumps or leaves [0, 1]. It names the time.
+    """
 
     def _gamma_of(self, values: Array) -> Array:
         return -jnp.log(values[0]) / 2
@@ -110,7 +119,16 @@ class FromAlphaBar(FromSignal, VariancePreserving):
 
 
 class FromLogSNR(FromSignal, VariancePreserving):
-    """log(ᾱ/(1 - ᾱ)) = fn(t). If fn(0) is finite, a path starts with a draw from the marginal."""
+    """The variance-preserving schedule with log(ᾱ/(1 - ᾱ)) = fn(t).
+
+    Args:
+        fn: Maps one time to the log-SNR with `jax.numpy`, and may be a pytree. If it is finite at
+            0, a path starts with a draw from the marginal there.
+        t_max: The last time, a positive scalar.
+
+    Raises:
+        ValueError: If the log-SNR rises, jumps or is NaN. It names the time.
+    """
 
     def _gamma_of(self, values: Array) -> Array:
         return jax.nn.softplus(-values[0]) / 2

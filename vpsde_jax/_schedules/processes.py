@@ -25,7 +25,12 @@ class _Undecayed(Schedule):
 
 
 class VE(Formula, _Undecayed):
-    """α = 1 and σ = σ_min (σ_max/σ_min)^t. A path starts with a draw of noise of size σ_min."""
+    """The variance-exploding process: α = 1 and σ = σ_min (σ_max/σ_min)^t, up to t = 1.
+
+    Args:
+        sigma_min: σ at t = 0, a positive scalar. A path starts with a draw of noise of this size.
+        sigma_max: σ at t = 1, which cannot be below `sigma_min`.
+    """
 
     sigma_min: Float[Array, ""]
     sigma_max: Float[Array, ""]
@@ -56,7 +61,11 @@ class VE(Formula, _Undecayed):
 
 
 class EDM(Formula, _Undecayed):
-    """α = 1 and σ = t, up to `t_max` = `sigma_max`."""
+    """α = 1 and σ = t.
+
+    Args:
+        sigma_max: The last σ, a positive scalar. It is also `t_max`.
+    """
 
     sigma_max: Float[Array, ""]
     _requirement: ClassVar[str] = "sigma_max must be positive"
@@ -149,7 +158,14 @@ class _Derived(Schedule):
 
 
 class SubVP(_Derived):
-    """The α of a variance-preserving `schedule`, with σ = 1 - ᾱ."""
+    """The α of a variance-preserving `schedule`, with σ = 1 - ᾱ.
+
+    Args:
+        schedule: A variance-preserving schedule. A table keeps its indices.
+
+    Attributes:
+        times: If `schedule` is a table, the time of each index, of shape `(N,)`.
+    """
 
     def __init__(self, schedule: Schedule):
         self.schedule = as_variance_preserving(schedule, "SubVP")
@@ -178,7 +194,14 @@ class SubVP(_Derived):
 
 
 class Unscaled(_Derived, _Undecayed):
-    """`schedule`'s x/α, which is x₀ + (σ/α)ε. Its noise is infinite where α = 0."""
+    """Another process's x/α, which is x₀ + (σ/α)ε. Its noise is infinite where α = 0.
+
+    Args:
+        schedule: Any process. A table keeps its indices.
+
+    Attributes:
+        times: If `schedule` is a table, the time of each index, of shape `(N,)`.
+    """
 
     def __init__(self, schedule: Schedule):
         self.schedule = as_schedule(schedule)

@@ -26,11 +26,20 @@ def time_grid(
     t_min: float | None = None,
     t_max: float | None = None,
 ) -> Float[np.ndarray, " steps+1"]:
-    """`steps + 1` rising times from `t_min` to `t_max`, in float64.
+    """A grid of times, to pass as `steps`. It cannot be traced.
 
-    They are evenly spaced in t, in √t, in the log-SNR, or in (σ/α)^(1/7). `t_min` defaults to 0,
-    and `t_max` to the schedule's, or to just short of it if β is infinite there. If σ = 0 at
-    `t_min`, the last two spacings begin after one step, at a table's first entry or σ/α = 0.002.
+    Args:
+        schedule: Any process.
+        steps: The number of steps.
+        spacing: What is evenly spaced: t for "uniform", √t for "quadratic", the log-SNR for
+            "log-snr", or (σ/α)^(1/7) for "karras". If σ = 0 at `t_min`, the last two begin after
+            one step, at a table's first entry or at σ/α = 0.002.
+        t_min: The first time, by default 0.
+        t_max: The last time. By default it is the schedule's, or just short of that if β or g is
+            infinite there.
+
+    Returns:
+        Rising times of shape `(steps + 1,)`, in NumPy float64.
     """
     steps = as_count(steps, "steps", MAX_STEPS)
     if spacing not in get_args(Spacing):

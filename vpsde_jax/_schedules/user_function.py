@@ -44,6 +44,10 @@ class UserSchedule(Schedule, UserCode):
         return self.t_max > 0
 
     def as_of_now(self) -> Self:
+        """The same schedule with a snapshot of its function, checked quickly.
+
+        :meta private:
+        """
         if isinstance(self.fn, Snapshot):
             return self
         # The function's parameters may be traced, or have changed since the constructor saw them.
@@ -68,6 +72,10 @@ class UserSchedule(Schedule, UserCode):
     def require_sound(self) -> None:
         # This snapshot cannot serve for the check. It is in the caller's precision, since a
         # function that closes over traced float32 values may not run in float64 at all.
+        """Check the function thoroughly, unless it is traced.
+
+        :meta private:
+        """
         if is_traced(self) or is_traced(self._with_snapshot()):
             return
         # Leaving the caller's trace lets a schedule that is made inside jit be checked too.

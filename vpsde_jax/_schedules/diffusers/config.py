@@ -46,11 +46,19 @@ _USE_OWN_TABLE = "give its table to Discrete.from_alphas_cumprod"
 
 
 def from_diffusers(source: object) -> Schedule:
-    """The process of a scheduler config: diffusers' table of ᾱ in float64, or else a closed form.
+    """The process of a diffusers scheduler. It needs neither torch nor diffusers.
 
-    `source` is the path of a `scheduler_config.json`, of its folder or of a model's folder; a
-    config as a dict; or a scheduler object. A config that is broken, or of an unknown class or
-    process, raises `ValueError`, and a missing one raises `FileNotFoundError`.
+    Args:
+        source: The path of a `scheduler_config.json`, of its folder or of a model's folder; a
+            config as a dict; or a scheduler object.
+
+    Returns:
+        A `Discrete` that holds diffusers' table of ᾱ in float64. For a scheduler with no table, it
+        is a closed form, such as `RectifiedFlow` or `EDM`.
+
+    Raises:
+        ValueError: If the config is broken, or its class or process is unknown.
+        FileNotFoundError: If there is no config at the path.
     """
     if isinstance(source, str | os.PathLike):
         path = find_config(Path(source).expanduser())
