@@ -17,7 +17,13 @@ __all__ = ["Difference", "Gap", "discretize", "gap"]
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """The largest of a table's differences from a schedule, and where it is."""
+    """The largest of a table's differences from a schedule, and where it is.
+
+    Attributes:
+        value: The difference, without its sign.
+        index: The table's entry, from 0.
+        time: That entry's time in the schedule.
+    """
 
     value: float
     index: int
@@ -29,7 +35,13 @@ class Difference:
 
 @dataclasses.dataclass(frozen=True)
 class Gap:
-    """How far ∏(1 - β_k) is from e^-∫β. The absolute gap is the same for ᾱ and 1 - ᾱ."""
+    """How far a table's ∏(1 - β_k) is from a schedule's e^-∫β.
+
+    Attributes:
+        absolute: The largest difference in ᾱ, which is also that in 1 - ᾱ.
+        relative_alpha_bar: The largest as a share of the schedule's ᾱ.
+        relative_variance: The largest as a share of the schedule's 1 - ᾱ.
+    """
 
     absolute: Difference
     relative_alpha_bar: Difference
@@ -46,10 +58,20 @@ class Gap:
 def discretize(
     schedule: Schedule, steps: StepsLike, rule: Literal["exact", "riemann"] = "exact"
 ) -> Discrete:
-    """A table of `steps` betas: 1 - e^-2Δγ for "exact", or β(t_k)Δt at the right end for "riemann".
+    """A DDPM table from a continuous schedule, computed in float64. It cannot be traced.
 
-    Given times in place of a count, there is one entry for each that is after 0.
-    The table's own time runs to 1 whatever `schedule.t_max` is. It is computed in float64.
+    Args:
+        schedule: A variance-preserving schedule.
+        steps: The number of entries, evenly spaced up to `t_max`. Or rising times, which give one
+            entry for each that is after 0.
+        rule: "exact" gives β_k = 1 - e^-2Δγ, so that ᾱ is the schedule's. "riemann" gives β(t_k)Δt,
+            at the right end of each step.
+
+    Returns:
+        The table. Its own time runs to 1, whatever `schedule.t_max` is.
+
+    Raises:
+        ValueError: If the Riemann rule gives a β of 1 or more.
     """
     as_variance_preserving(schedule, "A DDPM table")
     if is_grid(steps):
@@ -78,7 +100,15 @@ def discretize(
 
 
 def gap(discrete: Discrete, continuous: Schedule) -> Gap:
-    """Compare a table with a schedule at the table's times, scaled to the schedule's `t_max`."""
+    """Compare a table with a schedule at the table's times, scaled to the schedule's `t_max`.
+
+    Args:
+        discrete: The table.
+        continuous: A variance-preserving schedule, such as the table's limit.
+
+    Returns:
+        The largest differences, and where they are.
+    """
     if not isinstance(discrete, Discrete):
         raise ValueError(f"gap takes a Discrete first and its continuous limit second: {discrete}.")
     times = _times(as_variance_preserving(continuous, "The gap from a table"), len(discrete.times))

@@ -13,26 +13,66 @@ from .gaussian import Gaussian, image, images
 
 
 def marginal(schedule: Schedule, x0: Numbers, t: Numbers) -> Gaussian:
-    """The law of x(t) given x₀: N(αx₀, σ²)."""
+    """The law of x(t) given x₀: N(αx₀, σ²).
+
+    Args:
+        schedule: Any process.
+        x0: The start, of any shape.
+        t: One time, or times whose axes are the leading axes of `x0`, as `(B,)` is to
+            `(B, C, H, W)`. If `x0` is one number, they may have any shape.
+
+    Returns:
+        A `Gaussian` shaped like `x0`, or like `t` if `x0` is one number.
+    """
     return _marginal(schedule, *_paired(schedule, {"x0": x0}, {"t": t}))
 
 
 def transition(schedule: Schedule, x_s: Numbers, s: Numbers, t: Numbers) -> Gaussian:
-    """The law of x(t) given x(s), for s ≤ t: N(A x_s, σ_t² - A²σ_s²), with A = α_t/α_s."""
+    """The law of x(t) given x(s), for s ≤ t: N(A x_s, σ_t² - A²σ_s²), with A = α_t/α_s.
+
+    Args:
+        schedule: Any process.
+        x_s: The state at `s`, of any shape.
+        s: The earlier time, or times that pair with `x_s` as in `marginal`.
+        t: The later time or times, likewise.
+
+    Returns:
+        A `Gaussian` shaped like `x_s`, or like the times if `x_s` is one number.
+    """
     x_s, s, t = _paired(schedule, {"x_s": x_s}, {"s": s, "t": t})
     _require_ordered(s, t)
     return _transition(schedule, x_s, s, t)
 
 
 def bridge(schedule: Schedule, x0: Numbers, x_t: Numbers, s: Numbers, t: Numbers) -> Gaussian:
-    """The law of x(s) given x₀ and x(t), for s ≤ t: DDPM's posterior."""
+    """The law of x(s) given x₀ and x(t), for s ≤ t: DDPM's posterior.
+
+    Args:
+        schedule: Any process.
+        x0: The start, of any shape.
+        x_t: The state at `t`. It is shaped like `x0`, unless either is one number.
+        s: The earlier time, or times that pair with the states as in `marginal`.
+        t: The later time or times, likewise.
+
+    Returns:
+        A `Gaussian` shaped like the states, or like the times if both states are single numbers.
+    """
     x0, x_t, s, t = _paired(schedule, {"x0": x0, "x_t": x_t}, {"s": s, "t": t})
     _require_ordered(s, t)
     return _bridge(schedule, x0, x_t, s, t)
 
 
 def autocovariance(schedule: Schedule, s: Numbers, t: Numbers) -> Float[Array, "..."]:
-    """Cov(x(s), x(t)) in each coordinate, given x₀. The times broadcast, in either order."""
+    """Cov(x(s), x(t)) in each coordinate, given x₀.
+
+    Args:
+        schedule: Any process.
+        s: Times of any shape.
+        t: Times that broadcast with `s`. Either may be the earlier.
+
+    Returns:
+        The covariances, in the shape to which `s` and `t` broadcast.
+    """
     dtype = float_dtype(s, t)
     check = as_schedule(schedule).checked_times
     return _autocovariance(schedule, check(s, "s", dtype), check(t, "t", dtype))

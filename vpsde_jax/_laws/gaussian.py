@@ -17,7 +17,12 @@ _root = jax.jit(safe_sqrt)  # Or else each of its operations would be compiled a
 
 
 class Gaussian(eqx.Module):
-    """Independent normals, elementwise. A variance of 0 is a point mass."""
+    """Independent normals, elementwise. It is a pytree.
+
+    Attributes:
+        mean: The means, of any shape.
+        variance: The variances, shaped like `mean`. A variance of 0 is a point mass.
+    """
 
     mean: Float[Array, "*shape"]
     variance: Float[Array, "*shape"]
@@ -27,18 +32,41 @@ class Gaussian(eqx.Module):
 
     @property
     def std(self) -> Float[Array, "*shape"]:
+        """The root of `variance`. Where that is 0, its slope is taken to be 0."""
         return _root(self.variance)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "..."]:
-        """Draws of shape `(*shape, *mean.shape)`."""
+        """Independent draws.
+
+        Args:
+            key: One JAX key.
+            shape: The number of draws, or their leading axes.
+
+        Returns:
+            An array of shape `(*shape, *mean.shape)`.
+        """
         return _sample(self, as_key(key), as_shape(shape))
 
     def log_prob(self, x: Numbers) -> Float[Array, "..."]:
-        """The log density of each element."""
+        """The log density of each element.
+
+        Args:
+            x: Values that broadcast with `mean`.
+
+        Returns:
+            One log density for each element, not their sum. A point mass gives ±∞.
+        """
         return _log_prob(self, as_real(x, "x", float_dtype(self.mean)))
 
     def score(self, x: Numbers) -> Float[Array, "..."]:
-        """The derivative of `log_prob` in x."""
+        """The derivative of `log_prob` in x.
+
+        Args:
+            x: Values that broadcast with `mean`.
+
+        Returns:
+            (mean - x)/variance, for each element.
+        """
         return _score(self, as_real(x, "x", float_dtype(self.mean)))
 
     def __repr__(self) -> str:

@@ -19,9 +19,14 @@ from .gaussian import as_shape
 
 
 class Mixture(eqx.Module):
-    """Σₖ weightₖ·N(meanₖ, covarianceₖ) in d dimensions. The weights are scaled to sum to 1.
+    """Σₖ weightₖ·N(meanₖ, covarianceₖ): K Gaussians in d dimensions. It is a pytree.
 
-    Points have shape `(..., d)`.
+    It stays a mixture under every schedule, so its ideal networks are known exactly.
+
+    Args:
+        weights: Of shape `(K,)`, none negative. They are scaled to sum to 1.
+        means: Of shape `(K, d)`.
+        covariances: Of shape `(K, d, d)`, each symmetric and positive definite.
     """
 
     weights: Float[Array, " k"]
@@ -43,7 +48,15 @@ class Mixture(eqx.Module):
         self.weights = weights / weights.sum()
 
     def noised(self, schedule: Schedule, t: Numbers) -> "Mixture":
-        """The law of x(t) when x₀ has this one."""
+        """The law of x(t) when x₀ has this one.
+
+        Args:
+            schedule: Any process.
+            t: One time.
+
+        Returns:
+            The mixture with the same weights, means α·meanₖ, and covariances α²·covarianceₖ + σ²I.
+        """
         t = as_schedule(schedule).checked_times(t, "t", float_dtype(t))
         if t.ndim:
             raise ValueError(f"t must be one time, but has shape {t.shape}. Use jax.vmap for many.")
@@ -54,34 +67,97 @@ class Mixture(eqx.Module):
 
     @property
     def components(self) -> Components:
+        """The parameters, as the kernels take them.
+
+        :meta private:
+        """
         return Components(self.weights, self.means, self.covariances)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "*n d"]:
-        """Draws of shape `(*shape, d)`."""
+        """Independent draws.
+
+        Args:
+            key: One JAX key.
+            shape: The number of draws, or their leading axes.
+
+        Returns:
+            An array of shape `(*shape, d)`.
+        """
         return _sample(self.components, as_key(key), as_shape(shape))
 
     def log_prob(self, x: Numbers) -> Float[Array, "*n"]:
-        """The log density."""
+        """The log density.
+
+        Args:
+            x: Points of shape `(*n, d)`.
+
+        Returns:
+            One value for each point, of shape `n`.
+        """
         return components.log_prob(self.components, self._points(x))
 
     def score(self, x: Numbers) -> Float[Array, "*n d"]:
-        """The gradient of `log_prob`."""
+        """The gradient of `log_prob`.
+
+        Args:
+            x: Points of shape `(*n, d)`.
+
+        Returns:
+            The gradient at each point, shaped like `x`.
+        """
         return components.score(self.components, self._points(x))
 
     def predict_noise(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
-        """E[ε | x(t) = x], the ideal ε-network. `t` is one time, or one for each point."""
+        """E[ε | x(t) = x], the ideal ε-network.
+
+        Args:
+            schedule: Any process.
+            x: Noised points of shape `(*n, d)`.
+            t: One time, or one for each point, of shape `n`.
+
+        Returns:
+            The expected noise, shaped like `x`.
+        """
         return self._predict("noise", schedule, x, t)
 
     def predict_x0(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
-        """E[x₀ | x(t) = x]."""
+        """E[x₀ | x(t) = x], the ideal denoiser.
+
+        Args:
+            schedule: Any process.
+            x: Noised points of shape `(*n, d)`.
+            t: One time, or one for each point, of shape `n`.
+
+        Returns:
+            The expected start, shaped like `x`.
+        """
         return self._predict("x0", schedule, x, t)
 
     def predict_velocity(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
-        """The ideal v-network: αε - σx₀ if the variance is preserved, or else α′x₀ + σ′ε."""
+        """The ideal v-network, for the velocity that `Schedule.velocity_weights` defines.
+
+        Args:
+            schedule: Any process.
+            x: Noised points of shape `(*n, d)`.
+            t: One time, or one for each point, of shape `n`.
+
+        Returns:
+            The expected αε - σx₀ for a variance-preserving schedule and its `Unscaled` form, or
+            else α′x₀ + σ′ε, shaped like `x`.
+        """
         return self._predict("velocity", schedule, x, t)
 
     def predict_score(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
-        """The score of the noised mixture."""
+        """The score of the noised mixture, which is the ideal score network.
+
+        Args:
+            schedule: Any process.
+            x: Noised points of shape `(*n, d)`.
+            t: One time, or one for each point, of shape `n`.
+
+        Returns:
+            The gradient of log p(x) at `t`, shaped like `x`.
+        """
         return self._predict("score", schedule, x, t)
 
     def _predict(self, quantity: str, schedule: Schedule, x: Numbers, t: Numbers) -> Array:
