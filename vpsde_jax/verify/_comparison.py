@@ -15,7 +15,19 @@ from ._statistics.scores import wilson_hilferty
 
 
 class Comparison(NamedTuple):
-    """If the samples follow the closed form, each z is close to a standard normal."""
+    """Sample moments beside the closed form. Each field has shape `(len(ts), *shape)`.
+
+    If the samples follow the closed form, each z is close to a standard normal. Where σ = 0, z is 0
+    if they match to rounding, and otherwise infinite.
+
+    Attributes:
+        mean: The mean over paths.
+        variance: The unbiased variance over paths.
+        exact_mean: The closed form's αx₀.
+        exact_variance: The closed form's σ².
+        mean_z: The error of the mean, in standard errors.
+        variance_z: The error of the variance, as a normal score.
+    """
 
     mean: Float[Array, "times *shape"]
     variance: Float[Array, "times *shape"]
@@ -29,10 +41,17 @@ class Comparison(NamedTuple):
 
 
 def compare(samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers) -> Comparison:
-    """Compare samples of shape `(paths, len(ts), *x0.shape)` with the marginals.
+    """Compare samples with the marginals, under `jit`, `vmap` or `grad`. It gives no verdict.
 
-    If `x0` has one row for each path, the means are over all paths, and the variances are of each
-    path about its own mean.
+    Args:
+        samples: Two or more paths, of shape `(paths, len(ts), *shape)`.
+        schedule: Any process.
+        x0: The start, of that `shape`, or one for each path, of shape `(paths, *shape)`. The means
+            are then over all paths, and the variances are of each path about its own mean.
+        ts: The sorted times of the samples, of shape `(times,)`.
+
+    Returns:
+        The moments and their z-scores, each of shape `(len(ts), *shape)`.
     """
     dtype = float_dtype(samples)
     samples, x0 = as_real(samples, "samples", dtype), as_state(x0, dtype=dtype)

@@ -45,11 +45,26 @@ def moments(
     false_alarm: float = 1e-6,
     progress: Progress | None = None,
 ) -> Report:
-    """Simulate, and ask two questions.
+    """Simulate the SDE, and judge the result against the closed form. It cannot be traced.
 
-    Is the scheme's exact law within `tolerance` of the closed form? That is bias, and needs no
-    sampling. Do the paths follow the scheme's law? That fails by chance at most `false_alarm` of
-    the time. `steps` is a number of equal steps, or the times to step to.
+    It asks two questions. Is the scheme's exact law within `tolerance` of the closed form? That is
+    bias, and needs no sampling. And do the paths follow the scheme's law?
+
+    Args:
+        schedule: Any process.
+        x0: The start, of any shape, by default `(1.0, -0.5)`. Its type sets the precision.
+        ts: The sorted times at which to judge, by default `default_times(schedule)`.
+        key: One JAX key.
+        paths: How many paths to run. Memory does not grow with it.
+        steps: A number of equal steps from 0 to the last of `ts`, or rising times that reach it.
+        solver: A diffrax solver whose step is affine, or `Exact()`.
+        tolerance: The error allowed in the mean and in the std, as a share of σ.
+        false_alarm: The most often that correct paths may fail.
+        progress: Called with the paths done and their total, in a run too large to keep.
+
+    Returns:
+        A `Report`. One that fails on bias has `steps_needed`, and one that is inconclusive has
+        `paths_needed`.
     """
     require_concrete(schedule, x0, ts, steps, key)
     x0, ts, steps = map(from_torch, (x0, ts, steps))

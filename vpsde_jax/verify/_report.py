@@ -51,27 +51,50 @@ _ROWS_SHOWN = 24
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """True only if the verdict is "pass"."""
+    """A verdict and its evidence. It prints as a table, and is true only if it passed.
+
+    A field that does not apply to the verdict is None.
+
+    Attributes:
+        verdict: "pass", "fail", or "inconclusive" if nothing failed but too little was shown.
+        message: What was found, and where.
+        rows: The table, as one dict for each row.
+        settings: What it takes to repeat the run.
+        cause: A word for the test that failed, such as "std" or "coefficients".
+        diagnosis: The mistake in a formula or a sampler.
+        detectable: The errors in the "mean" and the "std", as shares of σ, that this run would find
+            99% of the time.
+        paths_needed: About how many paths would settle an inconclusive run.
+        steps_needed: The fewest equal steps that would cure a failure on bias.
+        order: A deterministic sampler's order of convergence, or NaN if it has not settled.
+        start_error: How far a sampler's "mean" and "std" would move if it started from pure noise.
+            It is not judged.
+        eta: A sampler's fresh noise in a typical step, as DDIM's η.
+        model_calls: The calls in one run of a sampler, at the step count that `trace` shows.
+        trace: A sampler's signal and noise at each call on one-point data, at the step count that
+            fails or else at the largest.
+        notes: Lines that are printed under the table.
+    """
 
     verdict: Verdict
     message: str
     rows: list[Row]
-    settings: dict[str, Any]  # What it takes to repeat the run.
-    cause: Cause | None = None  # Which test failed.
-    diagnosis: str | None = None  # The mistake in a formula or a sampler.
-    detectable: dict[str, float] | None = None  # The mean and std errors found 99% of the time.
+    settings: dict[str, Any]
+    cause: Cause | None = None
+    diagnosis: str | None = None
+    detectable: dict[str, float] | None = None
     paths_needed: int | None = None
     steps_needed: int | None = None
-    order: float | None = None  # A deterministic sampler's.
-    start_error: dict[str, float] | None = None  # A sampler's, from starting at pure noise.
-    eta: float | None = None  # A sampler's fresh noise in a typical step, as DDIM's η.
-    model_calls: int | None = None  # In one run of a sampler, at the count that `trace` shows.
-    # A sampler's states on one-point data, at the count that fails or else at the largest.
+    order: float | None = None
+    start_error: dict[str, float] | None = None
+    eta: float | None = None
+    model_calls: int | None = None
     trace: list[Row] | None = None
     notes: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
+        """Whether the verdict is "pass"."""
         return self.verdict == "pass"
 
     def assert_passed(self) -> None:
@@ -81,7 +104,11 @@ class Report:
             raise AssertionError(str(self))
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values for strict JSON, with None for NaN and infinity."""
+        """The report as plain values, for strict JSON.
+
+        Returns:
+            Every field and `passed`, with lists for arrays and None for NaN and infinity.
+        """
         return json_ready(vars(self) | {"passed": self.passed})
 
     def __bool__(self) -> bool:

@@ -43,12 +43,27 @@ def samples(
     false_alarm: float = 1e-6,
     progress: "Progress | None" = None,
 ) -> Report:
-    """Judge samples of shape `(paths, len(ts), *x0.shape)`, as an array or a PyTorch tensor.
+    """Judge anyone's samples of the forward process. It cannot be traced.
 
-    They must be within `tolerance` of the closed form or, given `steps` and `solver` (by default
-    Euler), follow that scheme's law exactly. With `trajectories`, each row must be one path.
+    They must be within `tolerance` of the closed form or, given `steps`, follow that scheme's law
+    exactly. Their noise must be Gaussian, and independent between paths and coordinates.
 
-    `x0` may instead have one row for each path. Each path is then judged against its own start.
+    Args:
+        samples: An array or a PyTorch tensor of shape `(paths, len(ts), *shape)`.
+        schedule: The process that they should follow.
+        x0: The start, of that `shape`, or one for each path, of shape `(paths, *shape)`.
+        ts: The sorted times of the samples, of shape `(times,)`.
+        trajectories: Whether each row is one path through time. Its increments are then judged too.
+        solver: The scheme's solver, by default Euler. It needs `steps`.
+        steps: The scheme's number of equal steps, or its times. Its bias is then reported, and not
+            judged.
+        tolerance: The error allowed in the mean and in the std, as a share of σ. Against a scheme,
+            it is the error that a pass must rule out.
+        false_alarm: The most often that correct paths may fail.
+        progress: Called with the paths read and their total.
+
+    Returns:
+        A `Report`. One that is inconclusive has `paths_needed`.
     """
     require_concrete(samples, schedule, x0, ts, steps)
     samples, x0, ts, steps = map(from_torch, (samples, x0, ts, steps))

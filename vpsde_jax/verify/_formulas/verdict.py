@@ -27,12 +27,21 @@ def noising(
 ) -> Report:
     """Check that `add_noise(x0, noise, t)` is α(t)·x0 + σ(t)·noise, to float32 rounding.
 
-    It is called with NumPy arrays of shapes (B, *shape), (B, *shape) and (B,), and must leave them
-    unchanged. For a table, t holds integer indices, and all are tried. Otherwise it holds float32
-    times from 0 to `t_max`, both included. Any at which σ is infinite are left out.
+    Nothing is sampled. For a table, t holds integer indices, and all are tried. Otherwise it holds
+    float32 times from 0 to `t_max`, both included. Any at which σ is infinite are left out.
 
-    `shape` is one example's. By default it is the first of a vector, an image, a sequence and a
-    video that `add_noise` maps to itself. The verdict holds for that shape.
+    Args:
+        add_noise: Takes NumPy arrays of shapes `(B, *shape)`, `(B, *shape)` and `(B,)`, and must
+            leave them unchanged. It returns an array or tensor shaped like the first.
+        schedule: The process that it should follow.
+        shape: One example's shape, for which the verdict holds. By default it is the first of a
+            vector, an image, a sequence and a video that the function maps to itself.
+
+    Returns:
+        A `Report` that passes or fails. Its `diagnosis` names the mistake, if it is a known one.
+
+    Raises:
+        ValueError: If the function maps none of the shapes tried to itself.
     """
     return formula(add_noise, schedule, given=("x0", "noise"), returns="xt", shape=shape)
 
@@ -47,12 +56,26 @@ def formula(
 ) -> Report:
     """Check that `fn(*given, t)` is the quantity `returns`, to float32 rounding.
 
-    `given` names one or two of "x0", "noise", "xt", "velocity" and "score". `returns` is another,
-    or a table's "posterior_mean" from index k to k - 1. With `given=()`, `fn(t)` gives one number
-    for each t: the "snr", or a table's "posterior_variance".
+    The times are as for `noising`. Any at which the formula is infinite or undefined are left out.
 
-    The calls and `shape` are as for `noising`. Times at which the formula is infinite or undefined
-    are left out.
+    Args:
+        fn: Takes a NumPy array of shape `(B, *shape)` for each name in `given`, then t of shape
+            `(B,)`. It returns an array or tensor of shape `(B, *shape)`, or of shape `(B,)` if
+            `given` is empty.
+        schedule: The process that it should follow.
+        given: The arguments before t, in order: one or two of "x0", "noise", "xt", "velocity" and
+            "score". It is `()` for a function of t alone.
+        returns: Another of those, or a table's "posterior_mean" from index k to k - 1. For a
+            function of t alone, it is "snr" or a table's "posterior_variance".
+        shape: One example's shape, for which the verdict holds. By default it is the first of a
+            vector, an image, a sequence and a video that the function maps to itself.
+
+    Returns:
+        A `Report` that passes or fails. Its `diagnosis` names the mistake, if it is a known one.
+
+    Raises:
+        ValueError: If `given` does not determine `returns`, or the function maps none of the shapes
+            tried to itself.
     """
     due, schedule = as_formula(given, returns), as_schedule(schedule)
     _require_possible(due, schedule, shape)

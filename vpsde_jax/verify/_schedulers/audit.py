@@ -21,8 +21,15 @@ _RANKS = ("fail", "inconclusive", "pass")
 def scheduler(scheduler: Any, *, steps: int | Sequence[int] | None = None) -> Report:
     """Judge a diffusers scheduler's loop, `add_noise` or `scale_noise`, and `get_velocity`.
 
-    Each is run in the scheduler's own conventions, on a copy. `steps` is as for `verify.sampler`.
-    This needs the `audit` extra.
+    Each is run in the scheduler's own conventions, on a copy. This needs the `audit` extra.
+
+    Args:
+        scheduler: A diffusers scheduler object.
+        steps: One step count or several. By default they are those of `verify.sampler`.
+
+    Returns:
+        A `Report` with the worst verdict of the three. The others are in its `notes`, and its rows
+        and trace are the loop's.
     """
     convention = convention_of(scheduler)
     given = [] if steps is None else StepCounts(steps, None).judged
