@@ -26,10 +26,20 @@ def scaled_increment(
 
 
 class GridBrownianPath(diffrax.AbstractBrownianPath):
-    """Brownian increments over the steps between consecutive times in `ts`.
+    """Brownian increments on a fixed grid, at the cost of one normal per step and coordinate.
 
     The solver must step on that grid, by `diffrax.StepTo(ts)` or by a matching `dt0`. Any other
-    interval is an error. ShARK, SEA and SRA1 need `levy_area=diffrax.SpaceTimeLevyArea`.
+    interval is an error.
+
+    Args:
+        ts: Two or more sorted times, of shape `(nodes,)`. Their type sets the precision.
+        shape: The shape of one increment.
+        key: One JAX key. Two grids with one key are not the same Brownian motion.
+        levy_area: `diffrax.BrownianIncrement`, or `diffrax.SpaceTimeLevyArea` for ShARK, SEA and
+            SRA1.
+
+    Attributes:
+        key_words: The key's data, as `jax.random.key_data` gives it.
     """
 
     ts: Float[Array, " nodes"]
@@ -61,14 +71,26 @@ class GridBrownianPath(diffrax.AbstractBrownianPath):
 
     @property
     def t0(self) -> Float[Array, ""]:  # type: ignore[override]
+        """The first time of the grid."""
         return self.ts[0]
 
     @property
     def t1(self) -> Float[Array, ""]:  # type: ignore[override]
+        """The last time of the grid."""
         return self.ts[-1]
 
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
-        """The increment over the step from `t0` to `t1`."""
+        """The increment over the step from `t0` to `t1`.
+
+        Args:
+            t0: A time of the grid.
+            t1: The next one. It must be given.
+            left: Ignored, since the path is continuous.
+            use_levy: Whether to return a `levy_area`, in place of a bare array.
+
+        Returns:
+            W(t1) - W(t0), of the path's `shape`. With `use_levy`, it is the `W` of the result.
+        """
         if t1 is None:
             raise ValueError("GridBrownianPath has increments only. Pass both ends of a step.")
         t0, t1 = jnp.asarray(t0, self.ts.dtype), jnp.asarray(t1, self.ts.dtype)
@@ -92,5 +114,8 @@ class GridBrownianPath(diffrax.AbstractBrownianPath):
         return increment if use_levy else increment.W
 
     def normal(self, stream: int, node: Int[Array, ""]) -> Float[Array, "..."]:
-        """The standard normal of the step that ends at `ts[node]`. No step uses node 0."""
+        """The standard normal of the step that ends at `ts[node]`. No step uses node 0.
+
+        :meta private:
+        """
         return standard_normal(self.key_words, self.shape, self.ts.dtype, stream, node)

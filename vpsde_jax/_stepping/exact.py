@@ -10,7 +10,11 @@ from .._core.numerics import differentiated_as, safe_sqrt
 
 
 class Exact(diffrax.AbstractItoSolver):
-    """Steps by the closed-form transition, so any grid gives the exact law."""
+    """Steps by the closed-form transition, so any grid gives the exact law.
+
+    Pass it as `solver` to this package's functions of the forward process. It can cross an infinite
+    β. It reads the schedule from them, so it cannot solve other equations.
+    """
 
     term_structure: ClassVar = diffrax.AbstractTerm
     interpolation_cls: ClassVar[Any] = diffrax.LocalLinearInterpolation

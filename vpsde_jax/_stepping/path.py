@@ -46,10 +46,25 @@ def solve_path(
     solver: Solver = diffrax.Euler(),
     stepsize_controller: diffrax.AbstractAdaptiveStepSizeController | None = None,
 ) -> Float[Array, "times *shape"]:
-    """One path from `x0`, saved at `ts`.
+    """One path, through `diffrax.diffeqsolve`. For many, `simulate` is much faster.
 
-    With a `stepsize_controller`, `steps` sets only the first step, and the noise comes from a
-    `diffrax.VirtualBrownianTree`, so the path differs from the fixed-step one.
+    Args:
+        schedule: Any process.
+        x0: The start, of any shape. Its type sets the precision.
+        ts: The sorted save times, of shape `(times,)`.
+        key: One JAX key.
+        steps: A number of equal steps from 0 to the last of `ts`, or rising times that reach it.
+        solver: A diffrax solver, or `Exact()`. Its step need not be affine.
+        stepsize_controller: An adaptive controller, such as `diffrax.PIDController`, for a solver
+            with an error estimate. `steps` then sets only the first step, and the noise comes from
+            a `diffrax.VirtualBrownianTree`, so the path differs from the fixed-step one.
+
+    Returns:
+        The state at each save time, of shape `(len(ts), *x0.shape)`.
+
+    Raises:
+        ValueError: If the steps would blow up or reach an infinite β, or `x0` is so large that
+            rounding would hide the noise. Under a trace, the path is NaN instead.
     """
     x0 = as_state(x0)
     ts = as_save_times(schedule, ts, x0.dtype)

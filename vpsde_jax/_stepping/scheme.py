@@ -47,7 +47,22 @@ def scheme_marginal(
     steps: StepsLike = 1000,
     solver: Solver = diffrax.Euler(),
 ) -> Gaussian:
-    """The law that `solver` really produces, without sampling, shaped `(len(ts), *x0.shape)`."""
+    """The law that `solver` really produces, bias included, without sampling.
+
+    Args:
+        schedule: Any process.
+        x0: The start, of any shape. Its type sets the precision.
+        ts: The sorted save times, of shape `(times,)`.
+        steps: A number of equal steps from 0 to the last of `ts`, or rising times that reach it.
+        solver: A diffrax solver whose step is affine, or `Exact()`.
+
+    Returns:
+        A `Gaussian` of shape `(len(ts), *x0.shape)`.
+
+    Raises:
+        ValueError: If the step is not affine, or would reach an infinite β. Under a trace, the law
+            is NaN instead.
+    """
     x0 = as_state(x0)
     ts, stepper = as_save_times(schedule, ts, x0.dtype), as_one_step_stepper(solver, x0.shape)
     law, flags = _law(schedule, stepper, x0, ts, as_steps(schedule, steps, ts, x0.dtype))
