@@ -17,7 +17,7 @@ from .from_signal import (
     jumps,
 )
 from .quadrature import graded_mesh
-from .user_function import UserFunction, UserSchedule
+from .user_function import UserFunction
 
 # Where σ′ is 0·∞, as for √(1 - α²) while α rounds to 1, it is read at the first of these shares of
 # t_max that gives a number.
@@ -44,7 +44,7 @@ class FromAlphaSigma(FromSignal):
     """
 
     def __init__(self, alpha: UserFunction, sigma: UserFunction, t_max: ArrayLike = 1.0):
-        UserSchedule.__init__(self, (alpha, sigma), t_max)
+        self._hold((alpha, sigma), t_max)
 
     def _gamma_of(self, values: Array) -> Array:
         return -jnp.log(values[0])

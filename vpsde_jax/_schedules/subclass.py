@@ -37,7 +37,7 @@ class _StandIn(UserSchedule):
     _knots: Float[Any, " knots"]
 
     def __init__(self, owner: Schedule, *functions: Callable[[Array], Any]):
-        UserSchedule.__init__(self, functions, owner.t_max)
+        self._hold(functions, owner.t_max)
         self._knots = owner.knots
 
     @property

@@ -27,7 +27,10 @@ class UserSchedule(Schedule, UserCode):
     fn: Any
     t_max: Float[Array, ""]
 
-    def __init__(self, fn: UserFunction | tuple[UserFunction, ...], t_max: ArrayLike = 1.0):
+    def __init__(self, fn: UserFunction, t_max: ArrayLike = 1.0):
+        self._hold(fn, t_max)
+
+    def _hold(self, fn: UserFunction | tuple[UserFunction, ...], t_max: ArrayLike) -> None:
         self.fn = jax.tree.map(_as_leaf_for_jit, fn)
         if not all(map(callable, self._functions())):
             raise ValueError(
