@@ -8,13 +8,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from .._core.host_arrays import from_torch
-from .._core.inputs import (
-    MAX_PATHS,
-    Numbers,
-    as_count,
-    as_key,
-    as_state,
-)
+from .._core.inputs import MAX_PATHS, Numbers, as_count, as_key, as_state
 from .._kernel.moments import Progress, stream_moments
 from .._kernel.simulate import prepare, run_plan
 from .._schedules.base import Schedule

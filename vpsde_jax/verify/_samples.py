@@ -8,11 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.host_arrays import from_torch
-from .._core.inputs import (
-    Numbers,
-    as_state,
-    require_real,
-)
+from .._core.inputs import Numbers, as_state, require_real
 from .._files.sample_file import SampleFile
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
