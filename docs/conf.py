@@ -22,6 +22,7 @@ root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md"]
 exclude_patterns = [".*", "build"]  # Or else Sphinx walks through the virtual environments.
 myst_heading_anchors = 3
+smartquotes = False  # A quoted word is often a value to type.
 
 default_role = "literal"  # Backticks in a docstring mean code, as in Markdown.
 autodoc_default_options = {"members": True, "member-order": "bysource"}
