@@ -1,6 +1,5 @@
 """Means and variances of any number of paths, in bounded memory."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from .._core.inputs import MAX_PATHS, Numbers, as_count, as_key, is_traced
 from .._core.tuning import compiled_kernel, tile_paths
+from .._laws.moments import Moments
 from .._noise.keys import PathKeys
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
@@ -23,38 +23,6 @@ from .simulate import Plan, prepare
 
 # Called with the work done so far and the work in all.
 Progress = Callable[[int, int], None]
-
-
-@dataclasses.dataclass(frozen=True)
-class Moments:
-    """Centred statistics in float64. Those of disjoint samples merge without loss."""
-
-    count: int
-    mean: Float[np.ndarray, "*shape"]
-    squares: Float[np.ndarray, "*shape"]  # Σ(x - mean)²
-
-    @classmethod
-    def empty(cls) -> "Moments":
-        return cls(0, np.zeros(()), np.zeros(()))
-
-    @classmethod
-    def of(cls, samples: Float[np.ndarray, "count *shape"]) -> "Moments":
-        """The moments along the first axis."""
-        mean = samples.mean(axis=0, dtype=np.float64)
-        centred = samples - mean
-        return cls(len(samples), mean, np.einsum("n...,n...->...", centred, centred))
-
-    @property
-    def variance(self) -> Float[np.ndarray, "*shape"]:
-        """The unbiased estimate, with count - 1 below. NaN for one path."""
-        return self.squares / (self.count - 1 or np.nan)
-
-    def merge(self, other: "Moments") -> "Moments":
-        """The moments of both samples together."""
-        count = self.count + other.count
-        shift, share = other.mean - self.mean, other.count / max(count, 1)
-        squares = self.squares + other.squares + shift**2 * (self.count * share)
-        return Moments(count, self.mean + shift * share, squares)
 
 
 def estimate_moments(
