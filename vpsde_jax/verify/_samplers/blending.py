@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from .clock import Values
-from .trace import Trace
-from .tracer import FEW_NUMBERS, LARGE_POINT, SMALL_POINT, Tracer
-from .watched_model import Reading
+from ..._sampler_runs.clock import Values
+from ..._sampler_runs.trace import Trace
+from ..._sampler_runs.tracer import FEW_NUMBERS, LARGE_POINT, SMALL_POINT, Tracer
+from ..._sampler_runs.watched_model import Reading
 
 _WINDOW = (0.3, 2.0)  # The range of σ/α in which the steps are read.
 _SWITCH = 3.5  # Far enough above it for a multistep method to forget.

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.inputs import first_index
-from .evidence import Evidence
+from ..._sampler_runs.evidence import Evidence
+from ..._sampler_runs.trace import Trace
 from .faults import (
     FEW_STATES,
     Fault,
@@ -17,7 +18,6 @@ from .faults import (
     shared_noise,
 )
 from .outcome import Outcome, failure
-from .trace import Trace
 
 # Steps so long that no general solver looks exact. One divides 1000, and one does not.
 _TELLING_COUNTS = (4, 7)

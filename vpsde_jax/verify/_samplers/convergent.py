@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from ..._sampler_runs.evidence import Evidence
+from ..._sampler_runs.runner import RIGHT_READING
+from ..._sampler_runs.tracer import MANY_NUMBERS
 from .._report import Cause
 from .consistency import output_mistake
-from .evidence import Evidence
 from .faults import describe_call
 from .limit import (
     FLOOR,
@@ -17,8 +19,6 @@ from .limit import (
     limit_of_points,
 )
 from .outcome import Outcome, failure
-from .runner import RIGHT_READING
-from .tracer import MANY_NUMBERS
 
 _FEW_STEPS = 50  # The most that samplers for distilled models take.
 _FINE = 500  # With this many calls, no right solver is still _FAR off.

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._sampler_runs.clock import Clock
+from ..._sampler_runs.runner import Refusal, Run, Runner
+from ..._sampler_runs.trace import Trace
+from ..._sampler_runs.tracer import Tracer
+from ..._sampler_runs.watched_model import Reading
 from .._report import Cause
-from .clock import Clock
-from .runner import Refusal, Run, Runner
-from .trace import Trace
-from .tracer import Tracer
-from .watched_model import Reading
 
 FEW_STATES = 40  # With more, steps are so short that a general solver may look exact.
 _AN_INDEX = 0.015  # More than α or σ changes, relatively, from one entry to the next.

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .accuracy import distances
-from .trace import Trace
+from ..._sampler_runs.accuracy import distances
+from ..._sampler_runs.trace import Trace
 
 Errors = Float[np.ndarray, "n m"]
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from ..._sampler_runs.accuracy import distances
+from ..._sampler_runs.evidence import Evidence
+from ..._sampler_runs.runner import Refusal
 from ...convergence._orders import Order, estimate_order
-from .accuracy import distances
 from .blending import LEAD_SLACK, Blend, blend, quadrature_order
-from .evidence import Evidence
 from .limit import LADDERS
 from .outcome import Outcome, failure
-from .runner import Refusal
 
 _ROUNDINGS = 80  # What a sampler's steps add up to, in units of its result's spacing.
 _ORDER_SLACK = 0.4

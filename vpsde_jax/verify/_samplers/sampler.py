@@ -8,25 +8,26 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..._core.formatting import Row
-from ..._core.inputs import Numbers, as_count, as_fraction, as_key, as_scalar
-from ..._core.memory import require_memory
+from ..._core.inputs import Numbers, as_fraction, as_key, as_scalar
 from ..._laws.mixture import Mixture
-from ..._schedules.base import Schedule, as_schedule
+from ..._sampler_runs.data import as_data, as_paths
+from ..._sampler_runs.evidence import Critical, Evidence
+from ..._sampler_runs.runner import Sampler, make_runner
+from ..._schedules.base import Schedule
 from .._report import Report, run_settings
+from .._statistics.scores import critical_score
 from .._statistics.verdict import Standard
-from .clock import Clock
 from .consistency import Consistency, consistency
 from .convergent import convergence
-from .evidence import Evidence
 from .order import observed_order, order_outcome
 from .outcome import Outcome
-from .runner import Runner, Sampler
 from .start_error import start_error
-from .step_counts import StepCounts
 from .tolerance import accuracy
 
 # Where a tolerance is judged if no count is given, for a deterministic and a stochastic sampler.
 _ACCURATE_COUNTS = (334, 1000)
+# More than there are in all runs together, which share the false alarms.
+_STATES, _MOMENTS = 10**5, 10**3
 
 
 def sampler(
@@ -60,22 +61,16 @@ def sampler(
         tolerance: If given, the error allowed at the largest count, in the std of a mode.
         false_alarm: The most probability of failing a right sampler by chance.
     """
-    data = default_data() if mixture is None else mixture
-    if not isinstance(data, Mixture):
-        raise ValueError(f"mixture must be a Mixture, not {type(data).__name__}.")
-    if not callable(sample):
-        raise ValueError(f"sample must be a function (model, x, steps), not {sample!r}.")
+    data = as_data(mixture)
     if order is not None and not as_scalar(order, "order") > 0:
         raise ValueError(f"order must be positive, such as 1 or 2, not {order}.")
     false_alarm = as_fraction(false_alarm, "false_alarm")
     standard = None if tolerance is None else Standard(float(tolerance), false_alarm)
-    if paths is not None:
-        paths = as_count(paths, "paths", 10**9, least=2)
-        require_memory((paths, 8, *data.means.shape), np.float64, "Use fewer paths.")
+    paths = None if paths is None else as_paths(paths, data)
     key = jax.random.key(0) if key is None else as_key(key)
-    runner = _runner(sample, as_schedule(schedule), steps, t_start, t_end, key)
+    runner = make_runner(sample, schedule, steps, t_start, t_end, key)
 
-    evidence = Evidence(runner, data, paths, false_alarm)
+    evidence = Evidence(runner, data, paths, _critical(false_alarm))
     if standard is not None and steps is None and not evidence.ignores_steps:
         largest = min(_ACCURATE_COUNTS[evidence.stochastic], runner.counts.most)
         evidence.judged = sorted({*evidence.judged, largest})
@@ -105,31 +100,11 @@ def sampler(
     return _report(evidence, consistent, outcome, settings)
 
 
-def default_data() -> Mixture:
-    """Two modes that clipping to [-1, 1] hardly touches, and that no swap of axes preserves."""
-    means = [[-0.3, 0.25, -0.1, -0.2], [0.25, -0.2, 0.3, 0.1]]
-    return Mixture([0.4, 0.6], means, [0.19**2 * np.eye(4), 0.21**2 * np.eye(4)])
-
-
-def _runner(
-    sample: Sampler,
-    schedule: Schedule,
-    steps: Any,
-    t_start: float | None,
-    t_end: float,
-    key: PRNGKeyArray,
-) -> Runner:
-    clock = Clock(schedule)
-    ends = [as_scalar(clock.t_max if t_start is None else t_start, "t_start"), t_end]
-    start, end = np.minimum(schedule.checked_times(ends, "t_start or t_end", float), clock.t_max)
-    if start == end:
-        raise ValueError(
-            f"t_start and t_end are both {start:g}, so there is nothing to sample. For an "
-            "inversion, pass t_start=0 too."
-        )
-    seed = tuple(np.asarray(jax.random.key_data(key)).tolist())
-    counts = StepCounts(steps, schedule.entries)
-    return Runner(sample, schedule, clock, counts, float(start), float(end), seed)
+def _critical(false_alarm: float) -> Critical:
+    return Critical(
+        state=critical_score(false_alarm / 2, _STATES),
+        moment=critical_score(false_alarm / 2, _MOMENTS),
+    )
 
 
 def _vouching(evidence: Evidence, consistent: Consistency) -> str:

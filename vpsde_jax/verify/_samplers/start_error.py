@@ -6,11 +6,10 @@ from jaxtyping import Float
 
 from ..._laws.components import posterior_moments
 from ..._laws.mixture import Mixture
+from ..._sampler_runs.evidence import POINTS
+from ..._sampler_runs.host_mixture import HostMixture
+from ..._sampler_runs.runner import Runner
 from ...reverse._reference import exact_flow
-from .host_mixture import HostMixture
-from .runner import Runner
-
-POINTS = 512
 
 
 def start_error(

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from ..._sampler_runs.accuracy import Gauge, distances
+from ..._sampler_runs.evidence import Evidence
 from ...reverse._reference import exact_flow
 from .._statistics.verdict import Standard
-from .accuracy import Gauge, distances
-from .evidence import Evidence
 from .modes import judge_modes
 from .outcome import Outcome, failure
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._laws.mixture import Mixture
+from ..._sampler_runs.data import default_data
+from ..._sampler_runs.step_counts import StepCounts
 from .._report import Report
 from .._samplers.outcome import Outcome, failure
-from .._samplers.sampler import default_data, sampler
-from .._samplers.step_counts import StepCounts
+from .._samplers.sampler import sampler
 from .conventions import convention_of
 from .libraries import library, quietly
 from .loop import Loop

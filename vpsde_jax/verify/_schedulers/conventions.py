@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..._sampler_runs.exact_model import ExactModel
 from ..._schedules.base import Schedule
 from ..._schedules.diffusers.config import from_diffusers
 from ..._schedules.discrete import Discrete
 from ..._schedules.processes import EDM, RectifiedFlow
-from .._samplers.exact_model import ExactModel
 
 _NO_PLAIN_LOOP = {
     "CMStochasticIterativeScheduler": "its network is a consistency function with its own scaling",

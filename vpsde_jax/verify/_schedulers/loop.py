@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._samplers.exact_model import ExactModel
+from ..._sampler_runs.exact_model import ExactModel
 from .conventions import Convention
 from .libraries import library
 

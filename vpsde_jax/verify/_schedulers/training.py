@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..._sampler_runs.clock import Clock
 from .._formulas.verdict import formula
-from .._samplers.clock import Clock
 from .._samplers.outcome import Outcome
 from .conventions import Convention
 from .libraries import library

@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Float
 
-from ..._laws.mixture import Mixture
-from .clock import Values
+from .._laws.mixture import Mixture
+from .._sampler_runs.clock import Values
 
 Points = Float[np.ndarray, "n d"]
 

@@ -6,9 +6,9 @@ import functools
 import numpy as np
 from jaxtyping import Float
 
-from ..._core.formatting import Row
-from ..._laws.mixture import Mixture
-from ...reverse._reference import exact_flow
+from .._core.formatting import Row
+from .._laws.mixture import Mixture
+from ..reverse._reference import exact_flow
 from .host_mixture import HostMixture, Points
 from .runner import Run, Runner
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.inputs import MAX_STEPS, as_count, as_finite
+from .._core.inputs import MAX_STEPS, as_count, as_finite
 
 # 7, 13 and 30 do not divide 1000, which is where fixed strides go wrong.
 DEFAULT_COUNTS = (4, 7, 13, 20, 30, 50)

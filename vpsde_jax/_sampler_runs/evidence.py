@@ -3,33 +3,39 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from ..._laws.mixture import Mixture
-from .._statistics.scores import critical_score
-from .accuracy import Gauge, Measurement
+from .._laws.mixture import Mixture
+from .._sampler_runs.accuracy import Gauge, Measurement
 from .host_mixture import HostMixture
 from .runner import Refusal, Run, Runner
-from .start_error import POINTS
 from .trace import Trace
 from .tracer import Tracer
 
 _TWINS = 16
-_MOMENTS = 10**3  # More than are tested at all counts together.
+POINTS = 512  # How many states a deterministic sampler is given.
 # For a stochastic sampler's limit: quickly at given counts, and more sharply by default.
 _QUICK_PATHS, _DEFAULT_PATHS = 8192, 32_768
+
+
+class Critical(NamedTuple):
+    """How many standard errors a stochastic sampler may be off by chance."""
+
+    state: float  # In a trace on a point.
+    moment: float  # Of its result on the mixture.
 
 
 class Evidence:
     """Traces on a point and measurements on the mixture, by step count."""
 
-    def __init__(self, runner: Runner, mixture: Mixture, paths: int | None, false_alarm: float):
+    def __init__(self, runner: Runner, mixture: Mixture, paths: int | None, critical: Critical):
         self.runner, self.mixture = runner, mixture
         self.judged = list(runner.counts.judged)
         self.refusals: dict[int, Refusal] = {}
         self.measurements: dict[int, Measurement] = {}
-        self.critical = critical_score(false_alarm / 2, _MOMENTS)
+        self.critical = critical.moment
 
         self.first_count, self.first_run, self.stochastic = self._first_runs()
         calls = len(self.first_run.times)
@@ -45,7 +51,7 @@ class Evidence:
         # An inversion starts where a point has no noise to follow.
         if calls and not runner.inverts:
             size, per_step = self.gauge.data.size, calls / self.first_count
-            self.tracer = Tracer(runner, size, self.stochastic, per_step, false_alarm / 2)
+            self.tracer = Tracer(runner, size, self.stochastic, per_step, critical.state)
 
     def trace(self, count: int) -> Trace | None:
         """None if the sampler cannot be traced, or refuses a count that the caller did not give."""

@@ -4,13 +4,12 @@ import functools
 
 import numpy as np
 
-from ..._laws.mixture import Mixture
-from .._statistics.scores import critical_score
-from .clock import Values
-from .host_mixture import Points
-from .recorder import Recorder
-from .runner import RIGHT_READING, Refusal, Runner
-from .trace import Trace
+from .._laws.mixture import Mixture
+from .._sampler_runs.clock import Values
+from .._sampler_runs.host_mixture import Points
+from .._sampler_runs.recorder import Recorder
+from .._sampler_runs.runner import RIGHT_READING, Refusal, Runner
+from .._sampler_runs.trace import Trace
 from .watched_model import Reading
 
 # A point inside [-1, 1] survives clipping. One far outside shows a signal through fresh noise.
@@ -21,7 +20,6 @@ _POINT_VARIANCE = 1e-14  # A Mixture needs some. Its std is below float32's roun
 _NUMBERS_IN_ALL_CALLS, _FEWEST_NUMBERS, _MOST_NUMBERS = 2**20, 2**14, 2**17
 _FAR_FROM_ROUNDING = 0.1  # No rounding of times moves a signal so far.
 _FLAT_SIGNAL = 0.08  # Below this σ/α, the noise tells the time better than α does.
-_TESTS = 10**5  # More than the calls of all runs together, which share the false alarms.
 
 
 class Tracer:
@@ -33,11 +31,11 @@ class Tracer:
         coordinates: int,
         stochastic: bool,
         calls_per_step: float,
-        false_alarm: float,
+        critical: float,
     ):
         self.runner, self.coordinates, self.stochastic = runner, coordinates, stochastic
         self.calls_per_step = calls_per_step
-        self.critical = critical_score(false_alarm, _TESTS)
+        self.critical = critical
         self.size = SMALL_POINT
         self.traces: dict[int, Trace] = {}
         self._starts: dict[int, float] = {}

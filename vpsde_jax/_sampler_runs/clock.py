@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ..._schedules.base import OVERSHOOT, Schedule
-from ..._schedules.processes import EDM
+from .._schedules.base import OVERSHOOT, Schedule
+from .._schedules.processes import EDM
 
 Values = Float[Any, "..."]
 

@@ -5,17 +5,19 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, PRNGKeyArray
 
-from ..._core.host_arrays import from_torch
-from ..._core.inputs import require_real
-from ..._laws.mixture import Mixture
-from ..._schedules.base import Schedule
-from .._statistics.law import spacing_of
-from .clock import Clock
-from .exact_model import ExactModel
-from .host_mixture import Points
+from .._core.host_arrays import from_torch
+from .._core.inputs import as_scalar, require_real
+from .._core.numerics import epsilon
+from .._laws.mixture import Mixture
+from .._sampler_runs.clock import Clock
+from .._sampler_runs.exact_model import ExactModel
+from .._sampler_runs.host_mixture import Points
+from .._schedules.base import Schedule, as_schedule
 from .step_counts import StepCounts
 from .watched_model import Reading, WatchedModel
 
@@ -83,14 +85,38 @@ class Runner:
         ends = _as_states(result, x.shape)
         return Run(
             ends.astype(float),
-            spacing_of(ends.dtype),
+            epsilon(ends),
             np.array(model.times),
             model.complaint,
             model.gave_mixture,
         )
 
 
-def _as_states(result: Any, shape: tuple[int, ...]) -> np.ndarray:
+def make_runner(
+    sample: Sampler,
+    schedule: Schedule,
+    steps: Any,
+    t_start: float | None,
+    t_end: float,
+    key: PRNGKeyArray,
+) -> Runner:
+    """Check what the caller gave."""
+    if not callable(sample):
+        raise ValueError(f"sample must be a function (model, x, steps), not {sample!r}.")
+    clock = Clock(as_schedule(schedule))
+    ends = [as_scalar(clock.t_max if t_start is None else t_start, "t_start"), t_end]
+    start, end = np.minimum(schedule.checked_times(ends, "t_start or t_end", float), clock.t_max)
+    if start == end:
+        raise ValueError(
+            f"t_start and t_end are both {start:g}, so there is nothing to sample. For an "
+            "inversion, pass t_start=0 too."
+        )
+    seed = tuple(np.asarray(jax.random.key_data(key)).tolist())
+    counts = StepCounts(steps, schedule.entries)
+    return Runner(sample, schedule, clock, counts, float(start), float(end), seed)
+
+
+def _as_states(result: Any, shape: tuple[int, ...]) -> Any:
     if result is None or isinstance(result, tuple | dict):
         raise ValueError(
             f"The sampler must return one array with the shape of x, {shape}, but returned "
@@ -100,4 +126,4 @@ def _as_states(result: Any, shape: tuple[int, ...]) -> np.ndarray:
     require_real(ends.dtype, "The sampler's result")
     if ends.shape != shape:
         raise ValueError(f"The sampler must return the shape of x, {shape}, not {ends.shape}.")
-    return ends
+    return ends if jnp.issubdtype(ends.dtype, jnp.floating) else ends.astype(float)
