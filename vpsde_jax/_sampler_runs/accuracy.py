@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -38,6 +39,15 @@ class Measurement:
         return float(np.abs(self.errors).max())
 
 
+class Moments(NamedTuple):
+    """Terms whose averages are 0 under the exact law, with each point shared among the modes."""
+
+    weights: Float[np.ndarray, "k n"]
+    means: Float[np.ndarray, "d n"]
+    variances: Float[np.ndarray, "d n"]  # Squares about a mode's mean, relative to its own.
+    diagonal: Float[np.ndarray, " n"]  # The same along (1, …, 1), where correlations show.
+
+
 def distances(errors: Float[np.ndarray, "n d"]) -> Float[np.ndarray, " n"]:
     return np.sqrt(np.mean(errors**2, axis=1))
 
@@ -51,7 +61,7 @@ class Gauge:
         self._clean = self.data.sample(random, paths)
         self._noise = random.normal(size=self._clean.shape)
         self.unit = self.data.typical_std(clock.alpha(runner.t_end), clock.sigma(runner.t_end))
-        self._flow = functools.cache(self._exact_flow)
+        self.flow = functools.cache(self._exact_flow)
 
     @property
     def end_slack(self) -> float:
@@ -73,26 +83,32 @@ class Gauge:
         with np.errstate(all="ignore"):
             return Measurement(run, starts, start, end, *against(run.ends, start, end))
 
+    def moments(self, x: Points, time: float) -> Moments:
+        """Those of `x`, against the mixture's law at `time`."""
+        clock, data = self.runner.clock, self.data
+        shares, whitened, _stds = data.modes_of(x, clock.alpha(time), clock.sigma(time))
+        shares = np.broadcast_to(shares, (len(whitened), len(x)))
+        z = np.stack(whitened)
+        return Moments(
+            weights=shares - data.weights[:, None],
+            means=np.einsum("kn,kdn->dn", shares, z),
+            variances=np.einsum("kn,kdn->dn", shares, z**2 - 1),
+            diagonal=np.sum(shares * (z.sum(axis=1) ** 2 / data.size - 1), axis=0),
+        )
+
     def _exact_flow(self, start: float, end: float) -> Points:
         return exact_flow(self.runner.schedule, self.mixture, self.starts(start), start, end)
 
     def _against_flow(self, x: Points, start: float, end: float) -> tuple[np.ndarray, None, Row]:
-        errors = (x - self._flow(start, end)) / self.unit
+        errors = (x - self.flow(start, end)) / self.unit
         each = distances(errors)
         return errors, None, {"mean_error": each.mean(), "largest_error": each.max()}
 
     def _against_law(self, x: Points, _: float, end: float) -> tuple[np.ndarray, np.ndarray, Row]:
-        """Averages that are 0 under the exact law, with each point shared among the modes."""
-        clock, data = self.runner.clock, self.data
-        shares, whitened, _stds = data.modes_of(x, clock.alpha(end), clock.sigma(end))
-        shares = np.broadcast_to(shares, (len(whitened), len(x)))
-        z = np.stack(whitened)
-        weights = shares - data.weights[:, None]
-        means = np.einsum("kn,kdn->dn", shares, z)
+        weights, means, variances, diagonal = self.moments(x, end)
         # Half the error in a variance is the error in its std.
-        stds = np.einsum("kn,kdn->dn", shares, z**2 - 1) / 2
-        together = np.sum(shares * (z.sum(axis=1) ** 2 / data.size - 1), axis=0) / 2
-        terms = np.vstack([weights, means, stds, stds.mean(axis=0), together])
+        stds = variances / 2
+        terms = np.vstack([weights, means, stds, stds.mean(axis=0), diagonal / 2])
         columns = {
             "mean_shift": np.abs(means.mean(axis=1)).max(),
             "std_error": np.sqrt(max(1 + 2 * stds.mean(), 0)) - 1,

@@ -17,7 +17,10 @@ from .tracer import Tracer
 _TWINS = 16
 POINTS = 512  # How many states a deterministic sampler is given.
 # For a stochastic sampler's limit: quickly at given counts, and more sharply by default.
-_QUICK_PATHS, _DEFAULT_PATHS = 8192, 32_768
+_QUICK_PATHS, DEFAULT_PATHS = 8192, 32_768
+_NOISELESS = 3e-4  # Stopping at this σ/α changes a result by no more than float32's rounding does.
+_ROUNDINGS = 80  # What a sampler's steps add up to, in units of its result's spacing.
+_REFERENCE_ERROR = 1e-8  # Of the exact model and the exact flow.
 
 
 class Critical(NamedTuple):
@@ -44,7 +47,7 @@ class Evidence:
             self.first_count = min(len(np.unique(self.first_run.times)), runner.counts.most)
             self.judged = [self.first_count]
         self.enough_paths = _QUICK_PATHS if self.stochastic else POINTS
-        usual = _QUICK_PATHS if runner.counts.chosen_by_caller else _DEFAULT_PATHS
+        usual = _QUICK_PATHS if runner.counts.chosen_by_caller else DEFAULT_PATHS
         self.paths = (paths or usual) if self.stochastic else min(paths or POINTS, POINTS)
         self.gauge = Gauge(runner, mixture, self.stochastic, self.paths)
         self.tracer: Tracer | None = None
@@ -72,15 +75,26 @@ class Evidence:
         found = self.measurement(count)
         return found if found is not None and np.isfinite(found.run.ends).all() else None
 
+    def stop(self, count: int) -> float | None:
+        """The time of the sampler's result, if it is exact on a point and leaves noise in it."""
+        trace = self.trace(count)
+        if trace is None or trace.fit == "inexact" or not trace.meaningful[-1]:
+            return None
+        level = trace.noise[-1] / trace.signal[-1]
+        return float(self.runner.clock.time_at_level(level)) if level > _NOISELESS else None
+
+    @property
+    def rounding(self) -> float:
+        """The error, in σ, that the arithmetic of a run may add up to."""
+        spacing = max(found.run.spacing for found in self.measurements.values())
+        return max(_ROUNDINGS * spacing, _REFERENCE_ERROR)
+
     @functools.cached_property
     def _end(self) -> float:
         """`t_end`, or the time just short of the data at which the sampler stops."""
-        clock, trace = self.runner.clock, self.trace(self.first_count)
-        if self.runner.t_end > 0 or trace is None or trace.fit == "inexact":
+        if self.runner.t_end > 0 or (stop := self.stop(self.first_count)) is None:
             return self.runner.t_end
-        level = trace.noise[-1] / trace.signal[-1]
-        stops_short = trace.meaningful[-1] and level > clock.level(clock.nearly_clean) / 4
-        return min(float(clock.time_at_level(level)), clock.nearly_clean) if stops_short else 0.0
+        return min(stop, self.runner.clock.nearly_clean)
 
     @contextlib.contextmanager
     def _noting_refusal(self, count: int) -> Iterator[None]:

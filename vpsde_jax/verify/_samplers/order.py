@@ -10,7 +10,6 @@ from .blending import LEAD_SLACK, Blend, blend, quadrature_order
 from .limit import LADDERS
 from .outcome import Outcome, failure
 
-_ROUNDINGS = 80  # What a sampler's steps add up to, in units of its result's spacing.
 _ORDER_SLACK = 0.4
 _ASYMPTOTIC = (50, 100, 200)
 _SHORT_LADDER = (6, 12, 24)  # For a high order, whose errors soon sink into rounding.
@@ -32,7 +31,7 @@ def observed_order(evidence: Evidence) -> Order | None:
     errors = np.array([evidence.measurements[count].error for count in counts])
     none = np.zeros(len(counts))
     with np.errstate(all="ignore"):
-        return estimate_order(np.array(counts), errors, none, _rounding(evidence), none > 0)
+        return estimate_order(np.array(counts), errors, none, evidence.rounding, none > 0)
 
 
 def order_outcome(evidence: Evidence, exponential: bool, claimed: float | None) -> Outcome | None:
@@ -53,11 +52,6 @@ def order_outcome(evidence: Evidence, exponential: bool, claimed: float | None) 
             "follows `steps`, and is deterministic or has order 2 and is exact on a point.",
         )
     return _by_slope(evidence, claimed, found is not None and not _rounds(evidence))
-
-
-def _rounding(evidence: Evidence) -> float:
-    spacing = max(found.run.spacing for found in evidence.measurements.values())
-    return max(_ROUNDINGS * spacing, 1e-8)
 
 
 def _rounds(evidence: Evidence) -> bool:
@@ -108,7 +102,7 @@ def _by_slope(evidence: Evidence, claimed: float, by_quadrature: bool) -> Outcom
     if of_steps >= least:
         return reached
     # The finest counts decide, since a small error of low order shows last.
-    slope, count, floor = None, 0, 4 * _rounding(evidence)
+    slope, count, floor = None, 0, 4 * evidence.rounding
     for ladder in (_SHORT_LADDER, *LADDERS):
         found = [evidence.finite_measurement(n) for n in ladder if n <= evidence.runner.counts.most]
         errors = [each.errors for each in found if each is not None]
