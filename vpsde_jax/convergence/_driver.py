@@ -90,6 +90,7 @@ def run_study(
         strong=order(values[:, 0], noise[:, 0]),
         weak=order(abs(values[:, 1:]).sum(axis=1), np.hypot(*noise[:, 1:].T)),
         intervals=dict(zip(_ERRORS, intervals[shown].swapaxes(0, 1), strict=False)),
+        schedule=schedule,
     )
 
 

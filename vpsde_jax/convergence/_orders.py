@@ -7,7 +7,13 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 Status = Literal[
-    "asymptotic", "not yet asymptotic", "unstable", "at rounding", "in the noise", "exact"
+    "asymptotic",
+    "not yet asymptotic",
+    "unstable",
+    "at rounding",
+    "in the noise",
+    "exact",
+    "not measured",
 ]
 
 _SETTLED = 0.1
@@ -16,7 +22,13 @@ _PRECISE = 0.03  # The largest standard error of an order that is worth quoting.
 
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """`value` is NaN unless the status is "asymptotic". `local` is between neighbouring counts."""
+    """An order of convergence, or the reason why there is none.
+
+    Attributes:
+        value: The order p, for errors that fall as 1/steps^p. NaN unless `status` is "asymptotic".
+        status: "asymptotic" if the slope of the errors has settled, or else why it is not quoted.
+        local: The slope between each two neighbouring step counts, of shape (counts - 1,).
+    """
 
     value: float
     status: Status

@@ -7,12 +7,37 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from .._core.formatting import Row, format_table, json_ready
+from .._schedules.base import Schedule
 from ._orders import Order
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Study:
-    """A solver's errors at time `t`, by step count. Signed errors are scheme minus closed form."""
+    """The errors of a solver or a sampler at each step count, and how fast they fall.
+
+    Printing a study shows its table. Each array has one entry for each step count. A solver's
+    errors are in the state's own units. A sampler's are in σ, the std of a mode of its data.
+
+    Attributes:
+        solver: The name of the solver's class, or of the sampler's function.
+        t: The time at which the errors are measured.
+        steps: The step counts, in rising order.
+        strong_error: For a solver, the root mean square distance from the true path, in one
+            coordinate. For a deterministic sampler, the mean distance from the exact flow. NaN for
+            a stochastic sampler, whose noise no reference can share.
+        mean_error: For a solver, its mean minus the true one. For a sampler, the size of that
+            error within a mode, in the coordinate where it is largest.
+        variance_error: For a solver, its variance minus the true one. For a sampler, that error
+            within a mode, averaged over the coordinates.
+        unstable: Whether the steps blow the state up, or a sampler's result is not finite.
+        strong: The order of `strong_error`, with its `value`, `status` and `local` slopes.
+        weak: The same for `weak_error`.
+        intervals: For each error that is sampled, by its name, low and high bounds of shape
+            (counts, 2). Empty if nothing is sampled.
+        schedule: The process.
+        evaluations: How many times a sampler calls the model. None for a solver.
+        notes: Sentences on how a sampler's order was found. They are printed under the table.
+    """
 
     solver: str
     t: float
@@ -23,28 +48,36 @@ class Study:
     unstable: Bool[np.ndarray, " counts"]
     strong: Order
     weak: Order
-    # Low and high bounds for each of the three errors, by name. Empty for an exact study.
     intervals: dict[str, Float[np.ndarray, "counts 2"]]
+    schedule: Schedule
+    evaluations: Int[np.ndarray, " counts"] | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def weak_error(self) -> Float[np.ndarray, " counts"]:
-        """|mean_error| + |variance_error|."""
+        """The sum of the sizes of `mean_error` and `variance_error`, of shape (counts,)."""
         return np.abs(self.mean_error) + np.abs(self.variance_error)
 
     @property
     def strong_order(self) -> float:
-        """NaN unless `strong.status` is "asymptotic"."""
+        """The order of `strong_error`. NaN unless `strong.status` is "asymptotic"."""
         return self.strong.value
 
     @property
     def weak_order(self) -> float:
-        """NaN unless `weak.status` is "asymptotic"."""
+        """The order of `weak_error`. NaN unless `weak.status` is "asymptotic"."""
         return self.weak.value
 
     def rows(self) -> list[Row]:
-        """One row for each step count. Its local orders are from the count before."""
-        columns = {
-            "steps": self.steps,
+        """The table, in a form that `csv.DictWriter` or a data frame takes.
+
+        Returns:
+            One dictionary for each step count. Its local orders are from the count before.
+        """
+        columns: dict[str, np.ndarray] = {"steps": self.steps}
+        if self.evaluations is not None:
+            columns["evaluations"] = self.evaluations
+        columns |= {
             "strong_error": self.strong_error,
             "local_strong_order": np.append(np.nan, self.strong.local),
             "mean_error": self.mean_error,
@@ -60,16 +93,22 @@ class Study:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values for strict JSON, with None for NaN."""
+        """The study for strict JSON.
+
+        Returns:
+            Plain Python values, with None for NaN: the settings, the orders and `rows()`.
+        """
         return json_ready(
             {
                 "solver": self.solver,
+                "schedule": repr(self.schedule),
                 "t": self.t,
                 "strong_order": self.strong_order,
                 "strong_status": self.strong.status,
                 "weak_order": self.weak_order,
                 "weak_status": self.weak.status,
                 "rows": self.rows(),
+                "notes": self.notes,
             }
         )
 
@@ -86,7 +125,9 @@ def describe(studies: list[Study]) -> str:
         for study in studies
         for row in study.rows()
     ]
-    orders = (
-        f"{s.solver} at t = {s.t:g}: strong order {s.strong}, weak order {s.weak}" for s in studies
-    )
-    return "\n".join([format_table(rows), "", *orders])
+    lines = [format_table(rows), ""]
+    for study in studies:
+        where = f"{study.solver} on {study.schedule} at t = {study.t:.4g}"
+        lines.append(f"{where}: strong order {study.strong}, weak order {study.weak}")
+        lines += study.notes
+    return "\n".join(lines)
