@@ -1,5 +1,7 @@
 """Samplers as people write them, in NumPy. Each takes the name of a bug to plant."""
 
+import math
+
 import numpy as np
 
 import vpsde_jax as vp
@@ -286,5 +288,50 @@ def inversion(bug=None):
             x0 = (x - (1 - table[k]) ** 0.5 * eps) / table[k] ** 0.5
             x = table[j] ** 0.5 * x0 + (1 - table[j]) ** 0.5 * eps
         return x
+
+    return sample
+
+
+def dpm_solver(order, end=1e-3, denoises=False):
+    """Algorithms 1 and 2 of Lu et al. (2022) on `Linear()`, evenly spaced in λ = log(α/σ).
+
+    Its coefficients are Python floats, so it keeps the type of its states.
+    """
+
+    def alpha(lam):
+        return (1 + math.exp(-2 * lam)) ** -0.5
+
+    def sigma(lam):
+        return (1 + math.exp(2 * lam)) ** -0.5
+
+    def lam_at(t):
+        return -math.log(math.expm1(0.1 * t + 9.95 * t**2)) / 2
+
+    def time_at(lam):
+        return (math.sqrt(0.01 + 39.8 * math.log1p(math.exp(-2 * lam))) - 0.1) / 19.9
+
+    def step(noise, x, lam, h):
+        def ddim_by(share):
+            to = lam + share * h
+            return alpha(to) / alpha(lam) * x - sigma(to) * math.expm1(share * h) * first
+
+        def correction(share):
+            return sigma(lam + share * h) * (math.expm1(share * h) / (share * h) - 1)
+
+        first = noise(x, time_at(lam))
+        if order == 1:
+            return ddim_by(1)
+        if order == 2:
+            middle = noise(ddim_by(1 / 2), time_at(lam + h / 2))
+            return ddim_by(1) - sigma(lam + h) * math.expm1(h) * (middle - first)
+        second = noise(ddim_by(1 / 3), time_at(lam + h / 3))
+        guess = ddim_by(2 / 3) - 2 * correction(2 / 3) * (second - first)
+        return ddim_by(1) - 1.5 * correction(1) * (noise(guess, time_at(lam + 2 * h / 3)) - first)
+
+    def sample(model, x, steps):
+        h = (lam_at(end) - lam_at(1)) / steps
+        for i in range(steps):
+            x = step(model.noise, x, lam_at(1) + i * h, h)
+        return model.x0(x, end) if denoises else x
 
     return sample

@@ -1,0 +1,103 @@
+"""`convergence.sampler`."""
+
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from samplers import TABLE, ddim, dpm_solver, euler, linear_rates
+
+import vpsde_jax as vp
+
+LINEAR, STEPS = vp.Linear(), [8, 16, 32, 64]
+GAUSSIAN = vp.Mixture([1], [[2]], [[[0.25]]])
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("options", "end"), [({}, 1e-3), ({"end": 0.02}, 0.02), ({"denoises": True}, 0)]
+)
+def test_dpm_solvers_have_their_orders_wherever_they_end(order, options, end, key):
+    study = vp.convergence.sampler(dpm_solver(order, **options), LINEAR, STEPS, key=key)
+    assert abs(study.strong_order - order) < 0.2, study
+    assert study.evaluations.tolist() == [order * count + (end == 0) for count in STEPS]
+    assert_allclose(study.t, end, 1e-3)
+    assert ("more steps do not remove" in str(study)) == (end == 0 and order > 1)
+
+
+@pytest.mark.parametrize("library", ["jax", "torch"])
+def test_a_sampler_may_use_other_arrays(library):
+    convert = jnp.asarray if library == "jax" else pytest.importorskip("torch").as_tensor
+
+    class Network:
+        def __init__(self, model):
+            self.noise = lambda x, t: convert(model.noise(x, t))
+
+    def sample(model, x, steps):
+        return dpm_solver(3)(Network(model), convert(x), steps)
+
+    assert abs(vp.convergence.sampler(sample, LINEAR, [5, 10]).strong_order - 3) < 0.2
+
+
+def test_the_errors_are_those_of_the_verdict(key):
+    study = vp.convergence.sampler(ddim(), TABLE, [10, 20], key=key)
+    rows = vp.verify.sampler(ddim(), TABLE, steps=[10, 20], key=key).rows
+    assert study.strong_error.tolist() == [row["mean_error"] for row in rows]
+    assert f"on {TABLE} at t = 0:" in str(study)
+
+
+def test_known_errors_come_back_in_units_of_sigma():
+    def stretched(model, x, steps):
+        exact = vp.reverse.exact_flow(LINEAR, model.mixture, x, 1.0, 0.0)
+        return exact + (exact - exact.mean()) / steps
+
+    def shifted(model, x, steps):
+        return vp.reverse.exact_flow(LINEAR, model.mixture, x, 1.0, 0.0) - 1 / steps**2
+
+    steps = np.array([10, 20, 40])
+    study = vp.convergence.sampler(shifted, LINEAR, steps, mixture=GAUSSIAN)
+    assert_allclose([study.strong_error, study.mean_error], [2 / steps**2] * 2, 1e-6)
+    study = vp.convergence.sampler(stretched, LINEAR, steps, mixture=GAUSSIAN)
+    # The 512 starts have a variance of their own.
+    assert_allclose(study.variance_error, (1 + 1 / steps) ** 2 - 1, 0.3)
+
+
+def test_a_stochastic_samplers_intervals_hold_its_true_errors(key):
+    def law_errors(steps):
+        mean, variance = 2 * np.exp(-5.025), 1 - 0.75 * np.exp(-10.05)
+        for t in np.linspace(1, 0, steps + 1)[:-1]:
+            h, alpha = linear_rates(t)[0] / steps, np.exp(-0.05 * t - 4.975 * t**2)
+            pull = h / (1 - 0.75 * alpha**2)
+            factor = 1 + h / 2 - pull
+            mean, variance = factor * mean + pull * 2 * alpha, factor**2 * variance + h
+        return abs(mean - 2) / 0.5, variance / 0.25 - 1
+
+    study = vp.convergence.sampler(euler(end=0), LINEAR, [8, 16], mixture=GAUSSIAN, key=key)
+    expected = np.transpose([law_errors(8), law_errors(16)])
+    for name, true in zip(("mean_error", "variance_error"), expected, strict=True):
+        low, high = study.intervals[name].T
+        # Twice the interval's reach is never exceeded by chance.
+        assert (np.abs(getattr(study, name) - true) < high - low).all()
+        assert (high - low < 0.15).all()
+    assert study.strong.status == "not measured"
+    json.dumps(study.to_dict(), allow_nan=False)
+
+
+def test_a_sampler_with_the_wrong_limit_has_no_order():
+    study = vp.convergence.sampler(euler(score=0.55, noise=0), LINEAR, STEPS)
+    assert study.strong.status == "not yet asymptotic"
+
+
+@pytest.mark.parametrize(
+    ("sample", "steps", "words"),
+    [
+        (ddim(), 20, "two step counts"),
+        (lambda model, x, _: ddim()(model, x, 10), STEPS, "whatever `steps` is"),
+        (ddim("time for index"), STEPS, "takes indices"),
+        (ddim("k + 1"), STEPS, "outside its range"),
+    ],
+)
+def test_what_cannot_be_studied_is_refused(sample, steps, words):
+    with pytest.raises(ValueError, match=words):
+        vp.convergence.sampler(sample, TABLE, steps)
