@@ -9,7 +9,20 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from samplers import BETAS, SD, SD_BETAS, TABLE, ddim, ddpm, edm, euler, leading, products
+from samplers import (
+    BETAS,
+    SD,
+    SD_BETAS,
+    TABLE,
+    ddim,
+    ddpm,
+    dpm_multistep,
+    dpm_solver,
+    edm,
+    euler,
+    leading,
+    products,
+)
 
 import vpsde_jax as vp
 
@@ -197,6 +210,18 @@ def test_small_errors_in_float64_have_an_order(key):
     report = vp.verify.sampler(sample, LINEAR, key=key, order=3)
     assert report.passed
     assert_allclose(report.order, 3, 0.01)
+
+
+def test_the_reports_order_is_the_messages_where_rounding_hides_the_results():
+    report = vp.verify.sampler(dpm_solver(3), LINEAR, order=3)
+    assert "has order 3" in report.message
+    assert report.order == 3
+
+
+def test_a_flipped_term_is_not_offered_as_a_choice():
+    report = vp.verify.sampler(dpm_multistep("sign"), SD, steps=20)
+    assert "sign flipped" in report.message
+    assert "order=1" not in report.message
 
 
 def test_misuse_of_the_model_is_named():

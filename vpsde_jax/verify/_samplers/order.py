@@ -44,7 +44,7 @@ def order_outcome(evidence: Evidence, exponential: bool, claimed: float | None) 
     if claimed is None:
         return None
     if found is not None and claimed <= 2:
-        return Outcome("pass", f"Its steps have order {claimed:g}.")
+        return Outcome("pass", f"Its steps have order {claimed:g}.", order=claimed)
     if evidence.stochastic or evidence.ignores_steps:
         return Outcome(
             "inconclusive",
@@ -86,17 +86,21 @@ def _wrong_blend(
         flipped = abs(found.lead + 0.5) <= LEAD_SLACK
         size = "has its sign flipped" if flipped else f"is {2 * found.lead:.2g} times the right one"
         diagnosis = f"wrong second-order term: {where}, it {size}, so the order is 1"
-        return failure("order", count, diagnosis, advice)
+        # Nobody means a flipped term, so there is no offer to accept it.
+        return failure(
+            "order", count, diagnosis, "" if flipped and claimed is None else advice, order=1.0
+        )
     if claimed is None and found.calls_per_step < 1.5:
         return None
     diagnosis = f"no second-order term: {where}, the step is that of DDIM, so the order is 1"
     if found.calls_per_step >= 1.5:
         diagnosis += f", though the model sees {found.calls_per_step:.2g} states in each step"
-    return failure("order", count, diagnosis, advice)
+    return failure("order", count, diagnosis, advice, order=1.0)
 
 
 def _by_slope(evidence: Evidence, claimed: float, by_quadrature: bool) -> Outcome:
-    reached, least = Outcome("pass", f"It has order {claimed:g}."), claimed - _ORDER_SLACK
+    reached = Outcome("pass", f"It has order {claimed:g}.", order=claimed)
+    least = claimed - _ORDER_SLACK
     tracer = evidence.tracer if by_quadrature else None
     of_steps = 0.0 if tracer is None else quadrature_order(tracer, LADDERS[0])
     if of_steps >= least:
@@ -122,7 +126,7 @@ def _by_slope(evidence: Evidence, claimed: float, by_quadrature: bool) -> Outcom
         return _unseen(claimed)
     seen = max(slope, of_steps)
     diagnosis = f"it converges, but with order {seen:.2g} and not the {claimed:g} that it claims"
-    return failure("order", count, diagnosis)
+    return failure("order", count, diagnosis, order=seen)
 
 
 def _unseen(claimed: float) -> Outcome:

@@ -11,7 +11,11 @@ class Outcome(NamedTuple):
     cause: Cause | None = None
     diagnosis: str | None = None
     paths_needed: int | None = None
+    order: float | None = None  # The one that the message gives.
 
 
-def failure(cause: Cause, count: int, diagnosis: str, advice: str = "") -> Outcome:
-    return Outcome("fail", f"With {count} steps, {diagnosis}. {advice}".strip(), cause, diagnosis)
+def failure(
+    cause: Cause, count: int, diagnosis: str, advice: str = "", order: float | None = None
+) -> Outcome:
+    message = f"With {count} steps, {diagnosis}. {advice}".strip()
+    return Outcome("fail", message, cause, diagnosis, order=order)

@@ -49,7 +49,8 @@ def sampler(
     The sampler must be consistent at each step count, and converge to the right law.
 
     Args:
-        sample: Is given an `ExactModel`, and float32 NumPy states from the exact marginal.
+        sample: Is given an `ExactModel`, float32 NumPy states of shape (paths, d) from the exact
+            marginal, and one entry of `steps`. It returns a NumPy, JAX or PyTorch array like `x`.
         schedule: The process that the sampler reverses.
         mixture: The data. By default, two modes in four coordinates, inside [-1, 1].
         key: Draws the states. The sampler's own noise is its own affair.
@@ -60,6 +61,12 @@ def sampler(
         paths: How many samples of the mixture a stochastic sampler draws.
         tolerance: If given, the error allowed at the largest count, in the std of a mode.
         false_alarm: The most probability of failing a right sampler by chance.
+
+    Returns:
+        A `Report` with one row for each step count. If it fails, `diagnosis` names the mistake.
+
+    Raises:
+        ValueError: If the sampler raises at a count in `steps`, or returns another shape.
     """
     data = as_data(mixture)
     if order is not None and not as_scalar(order, "order") > 0:
@@ -122,7 +129,9 @@ def _together(opening: str, outcomes: Iterator[Outcome | None]) -> Outcome:
             return outcome
         found.append(outcome)
     doubts = (outcome for outcome in found if outcome.verdict == "inconclusive")
-    return next(doubts, Outcome("pass", " ".join([opening, *(each.message for each in found)])))
+    message = " ".join([opening, *(each.message for each in found)])
+    order = next((each.order for each in found if each.order is not None), None)
+    return next(doubts, Outcome("pass", message, order=order))
 
 
 def _report(
@@ -132,7 +141,12 @@ def _report(
     rows = [_row(evidence, count) for count in counts]
     shown = consistent.failing_count or counts[-1]
     trace, order = evidence.trace(shown), observed_order(evidence)
-    notes = [] if order is None else [f"Observed order of the result: {order}."]
+    value, notes = None, []
+    if order is not None and order.status != "asymptotic" and outcome.order is not None:
+        # The result's errors show no order, but the steps have shown the one in the message.
+        value = float(outcome.order)
+    elif order is not None:
+        value, notes = order.value, [f"Observed order of the result: {order}."]
     for count in sorted(evidence.refusals):
         error = evidence.refusals[count].__cause__
         notes.append(f"Left out: {count} steps, which the sampler refuses with {error!r:.120}.")
@@ -154,7 +168,7 @@ def _report(
         cause=outcome.cause,
         diagnosis=outcome.diagnosis,
         paths_needed=outcome.paths_needed,
-        order=None if order is None else order.value,
+        order=value,
         start_error=start,
         eta=_eta(evidence, shown),
         model_calls=None if measured is None else measured.evaluations,
