@@ -189,6 +189,8 @@ def test_jit_vmap_and_grad(key, x64):
         (lambda run: run(schedule=vp.Cosine()), "infinite at t = 1"),
         (lambda run: run(score=lambda x, t: x.sum()), "must return that shape"),
         (lambda run: run(solver=vp.Exact()), "forward process"),
+        (lambda run: run(ts=[0.2, 0.5]), "in order from t_start = 1"),
+        (lambda run: run(t_end=0.1, ts=[0.5, 0.0]), "stay between"),
     ],
 )
 def test_bad_input_is_refused(call, message, key):
@@ -214,3 +216,56 @@ def test_memory_grows_as_points_times_coordinates(key):
 
     scratch = jax.jit(denoised).lower(key).compile().memory_analysis().temp_size_in_bytes
     assert scratch < 50 * 4 * points * size
+
+
+def gaussian_flow(x, start, t):
+    """Where the flow of GAUSSIAN takes x."""
+    before, after = np.exp(-gamma(start)), np.exp(-gamma(t))
+    return 2 * after + (x - 2 * before) * np.sqrt((1 - 0.75 * after**2) / (1 - 0.75 * before**2))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"steps": 250}, {"steps": 2, "stepsize_controller": diffrax.PIDController(1e-5, 1e-5)}],
+    ids=["fixed", "adaptive"],
+)
+def test_the_flow_saves_and_has_forward_derivatives(options):
+    def both(x, start, end, ts):
+        run = partial(vp.reverse.flow, LINEAR, score_of(GAUSSIAN), t_start=start, t_end=end, ts=ts)
+        return jax.jvp(partial(run, **options), (x,), (jnp.ones_like(x),))
+
+    x, both = np.float32([[0.5], [-1]]), jax.jit(both)
+    for start, end, ts in [(0.9, 0.0, [0.9, 0.3333, 0.3333, 0]), (0.0, 0.5, [0.01, 0.1, 0.2, 0.4])]:
+        saved, slopes = both(x, start, end, jnp.array(ts))
+        expected = gaussian_flow(x, start, np.array(ts))
+        assert_allclose(saved[..., 0], expected, atol=2e-3)
+        assert_allclose(slopes[..., 0], gaussian_flow(x + 1, start, np.array(ts)) - expected, 2e-3)
+    assert np.isnan(both(x, 0.9, 0.5, jnp.array([0.8, 0.7, 0.6, 0.4]))[0]).all()
+
+
+def test_saving_at_the_steps_leaves_a_path_as_it_was(key, compilations):
+    def run(t_end, steps, ts):
+        x = np.float32([[0.5], [-1]])
+        options = {"key": key, "steps": steps, "ts": ts}
+        return np.asarray(vp.reverse.sample(LINEAR, score_of(GAUSSIAN), x, 1.0, t_end, **options))
+
+    whole = run(0.0, 100, [1.0, 0.7, 0.3, 0.0])
+    compiled = len(compilations)
+    assert_allclose(run(0.0, 100, [0.0] * 4)[:, 0], whole[:, 3], atol=1e-5)
+    assert_allclose(run(0.3, 70, [0.3] * 4)[:, 0], whole[:, 2], atol=1e-5)
+    assert len(compilations) == compiled
+
+
+def test_padding_costs_no_calls_of_the_score():
+    calls = []
+
+    def score(x, t):
+        jax.debug.callback(calls.append, t)
+        return -x
+
+    grid = [1.0, 0.8, 0.5, 0.2, 0.0]
+    vp.reverse.flow(
+        LINEAR, score, np.ones((1, 1)), 0.8, 0.1, steps=grid, solver=diffrax.Euler(), ts=[0.5, 0.4]
+    )
+    jax.effects_barrier()
+    assert_allclose(sorted(calls), [0.2, 0.4, 0.5, 0.8], 1e-6)

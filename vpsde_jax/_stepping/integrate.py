@@ -6,13 +6,26 @@ from typing import Any, ClassVar
 import diffrax
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from .._core.workarounds import step_clock, with_invariant_inputs
+from .._core.workarounds import step_clock, with_forward_mode, with_invariant_inputs
 from .brownian import GridBrownianPath
 from .grid import Grid
 from .solvers import Normals, Stepper
 from .terms import Process, Span, make_terms
+
+
+class _UnitSteps(diffrax.AbstractStepSizeController):
+    """Steps of exactly 1. `StepTo` needs their number in advance, and `ConstantStepSize` rounds."""
+
+    def wrap(self, direction: Any) -> "_UnitSteps":
+        return self
+
+    def init(self, terms: Any, t0: Any, *_: Any, **__: Any) -> Any:
+        return t0 + 1, None
+
+    def adapt_step_size(self, t0: Any, t1: Any, *_: Any, **__: Any) -> Any:
+        return True, t1, t1 + 1, False, None, diffrax.RESULTS.successful
 
 
 class _OnGrid(diffrax.AbstractItoSolver):
@@ -22,6 +35,7 @@ class _OnGrid(diffrax.AbstractItoSolver):
     times: Float[Array, " nodes"]
     path: GridBrownianPath | None
     noise_boost: Float[Array, " nodes"] | None
+    first: Int[Array, ""] | int
     term_structure: ClassVar = diffrax.AbstractTerm
     interpolation_cls: ClassVar[Callable[..., Any]] = diffrax.LocalLinearInterpolation
 
@@ -48,7 +62,7 @@ class _OnGrid(diffrax.AbstractItoSolver):
         if path is None:
             return span, None
         boost = 1 if self.noise_boost is None else self.noise_boost[end]
-        return span, lambda stream: boost * path.normal(stream, end)
+        return span, lambda stream: boost * path.normal(stream, end - self.first)
 
 
 @with_invariant_inputs
@@ -59,21 +73,30 @@ def integrate_on_grid(
     x: Array,
     path: GridBrownianPath | None,
     noise_boost: Float[Array, " nodes"] | None = None,
+    first: Int[Array, ""] | int = 0,
+    forward_mode: bool = False,
 ) -> Float[Array, "saves *shape"]:
-    """The states at the grid's saves. With no `path`, only the drift acts."""
+    """The states at the grid's saves. With no `path`, only the drift acts.
+
+    `x` is the state at node `first`. Allowing `forward_mode` derivatives makes a gradient slower.
+    """
     steps = len(grid.times) - 1
+    adjoint: diffrax.AbstractAdjoint = diffrax.RecursiveCheckpointAdjoint()
+    if forward_mode:
+        stepper, adjoint = with_forward_mode(stepper), diffrax.DirectAdjoint()
     clock = step_clock(steps, x.dtype)
     with jax.default_matmul_precision("highest"):
         solution = diffrax.diffeqsolve(
             make_terms(None),
-            _OnGrid(stepper, grid.times, path, noise_boost),
-            t0=clock[0],
+            _OnGrid(stepper, grid.times, path, noise_boost, first),
+            t0=clock[first],
             t1=clock[-1],
             dt0=None,
             y0=x,
             args=(process, (grid.times[0], grid.times[-1])),
             saveat=diffrax.SaveAt(ts=clock[grid.saves]),
-            stepsize_controller=diffrax.StepTo(clock),
+            stepsize_controller=_UnitSteps(),
+            adjoint=adjoint,
             max_steps=steps,
         )
     return solution.ys

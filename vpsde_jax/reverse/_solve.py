@@ -1,6 +1,5 @@
 """The reverse SDE and the probability-flow ODE, on diffrax."""
 
-from collections.abc import Callable
 from typing import Any
 
 import diffrax
@@ -9,50 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from .._core.affine import AffineMap
 from .._core.compiling import compiled
-from .._core.inputs import Numbers, as_key, as_state, is_traced
-from .._core.numerics import differentiated_as, nan_unless
-from .._core.snapshot import Snapshot
-from .._core.workarounds import clock_direction, with_invariant_inputs
-from .._schedules.base import OVERSHOOT, Schedule, as_schedule
+from .._core.inputs import Numbers, as_key, is_traced
+from .._core.memory import require_memory
+from .._core.numerics import nan_unless
+from .._core.workarounds import clock_direction
+from .._schedules.base import Schedule, as_schedule
 from .._schedules.default_times import infinite_rate_error
-from .._schedules.time_grid import StepsLike, as_steps, is_grid
+from .._schedules.time_grid import StepsLike
 from .._stepping.brownian import GridBrownianPath
 from .._stepping.exact import Exact
-from .._stepping.grid import Grid
 from .._stepping.integrate import integrate_on_grid
-from .._stepping.solvers import Solver, Stepper, as_fixed_stepper, levy_area_of, name_of
-from .._stepping.terms import Forward, Process, Span
-
-Score = Callable[[Float[Array, "*shape"], Float[Array, ""]], Float[Array, "*shape"]]
-
-
-class _Guided(Process):
-    """dx = (f - share·g²·score) dt + g dw, from the forward f and g, on the clock direction·t.
-
-    That is T - t, less a constant that would round small times away.
-    """
-
-    forward: Forward
-    score: Score
-    share: float
-    direction: Float[Array, ""]
-
-    def drift(self, t: Float[Array, ""], x: Array, span: Span) -> Array:
-        t, span = self._real(t, span)
-        score = jax.vmap(self.score, in_axes=(0, None))(x, t).astype(x.dtype)
-        guidance = self.share * self.forward.rates(t, span)[1] * score
-        return self.direction * (self.forward.drift(t, x, span) - guidance)
-
-    def diffusion(self, t: Float[Array, ""], span: Span) -> Float[Array, ""]:
-        return self.forward.diffusion(*self._real(t, span))
-
-    def _real(self, clock: Float[Array, ""], span: Span) -> tuple[Array, Span]:
-        one, other = (self.direction * end for end in span)
-        start, end = jnp.minimum(one, other), jnp.maximum(one, other)
-        t = self.direction * jnp.asarray(clock, end.dtype)
-        return differentiated_as(t, jnp.clip(t, start, end)), (start, end)
+from .._stepping.path import _require_adaptive
+from .._stepping.solvers import Solver, Stepper, as_fixed_stepper, as_stepper, levy_area_of, name_of
+from .._stepping.terms import Forward
+from ._adaptive import MAX_ADAPTIVE_STEPS, integrate_adaptively
+from ._grid import Padded, as_rising_steps, clock_grid, covers, padded
+from ._process import Guided, Score, as_batch, as_score
+from ._stability import is_stable
 
 
 def sample(
@@ -65,15 +38,40 @@ def sample(
     key: PRNGKeyArray,
     steps: StepsLike = 1000,
     solver: Solver = diffrax.Euler(),
-) -> Float[Array, "batch *shape"]:
-    """Run the reverse SDE from `t_start` down to `t_end`. `score(x, t)` takes one state of `x`."""
+    ts: Numbers | None = None,
+) -> Float[Array, "batch ..."]:
+    """Run the reverse SDE, dx = -(½βx + g²·score) dt + g dw, from noise towards the data.
+
+    It works under `jit`, `vmap` and `grad`. There, what would raise an error gives NaN.
+
+    Args:
+        schedule: The forward process.
+        score: A JAX function `(x, t)` that gives ∇ log p_t(x) for one state, in that state's shape.
+        x: The states at `t_start`, of shape (batch, *shape).
+        t_start: The time of `x`.
+        t_end: The time to stop at, below `t_start`. Time 0 is the data.
+        key: Draws the noise.
+        steps: A number of equal steps, or the times to step to, rising or falling.
+        solver: A diffrax solver for SDEs with additive noise, such as `Heun()` or `ShARK()`.
+        ts: Times to save at, in order from `t_start` to `t_end`. One that falls inside a step
+            splits it, which changes the noise of the later steps.
+
+    Returns:
+        The states at `t_end`, of shape (batch, *shape). With `ts`, the states at those times, of
+        shape (batch, len(ts), *shape).
+
+    Raises:
+        ValueError: If β is infinite at either end, the steps would blow up data from N(0, 1), or
+            the result is not finite.
+    """
     x, ends = _checked(schedule, x, t_start, t_end, solver)
     if not is_traced(ends) and ends[0] <= ends[1]:
         raise ValueError(
             f"The reverse SDE runs from noise to data, so t_start = {ends[0]:g} must be above "
             f"t_end = {ends[1]:g}. To add noise, use simulate or transition."
         )
-    return _run(schedule, score, x, ends, as_key(key), steps, solver)
+    stepper = as_fixed_stepper(solver, x.shape)
+    return _run(schedule, score, x, ends, ts, steps, stepper, key=as_key(key))
 
 
 def flow(
@@ -85,10 +83,45 @@ def flow(
     *,
     steps: StepsLike = 100,
     solver: Solver = diffrax.Heun(),
-) -> Float[Array, "batch *shape"]:
-    """Run the probability-flow ODE, in either direction. `score(x, t)` takes one state of `x`."""
+    ts: Numbers | None = None,
+    stepsize_controller: diffrax.AbstractAdaptiveStepSizeController | None = None,
+) -> Float[Array, "batch ..."]:
+    """Run the probability-flow ODE, dx = -½(βx + g²·score) dt, in either direction.
+
+    It works under `jit`, `vmap`, `grad` and `jvp`. There, what would raise an error gives NaN.
+
+    Args:
+        schedule: The forward process.
+        score: A JAX function `(x, t)` that gives ∇ log p_t(x) for one state, in that state's shape.
+        x: The states at `t_start`, of shape (batch, *shape).
+        t_start: The time of `x`.
+        t_end: The time to stop at: below `t_start` to sample, or above it to invert.
+        steps: A number of equal steps, or the times to step to, rising or falling.
+        solver: A diffrax solver for ODEs, such as `Euler()` or `Tsit5()`.
+        ts: Times to save at, in order from `t_start` to `t_end`. One that falls inside a fixed
+            step splits it.
+        stepsize_controller: An adaptive controller, such as `diffrax.PIDController`. It chooses
+            one sequence of steps for the whole batch, and `steps` sets only the first.
+
+    Returns:
+        The states at `t_end`, of shape (batch, *shape). With `ts`, the states at those times, of
+        shape (batch, len(ts), *shape).
+
+    Raises:
+        ValueError: If β is infinite at either end, the steps would blow up data from N(0, 1), the
+            controller cannot finish, or the result is not finite.
+    """
     x, ends = _checked(schedule, x, t_start, t_end, solver)
-    return _run(schedule, score, x, ends, None, steps, solver)
+    if _is_for_sdes(solver):
+        raise ValueError(
+            f"The flow has no noise, and {name_of(solver)} is for SDEs. Use Heun or Tsit5."
+        )
+    if stepsize_controller is None:
+        stepper = as_fixed_stepper(solver, x.shape, noisy=False)
+    else:
+        stepper = as_stepper(solver, x.shape, noisy=False)
+        _require_adaptive(solver, stepsize_controller)
+    return _run(schedule, score, x, ends, ts, steps, stepper, controller=stepsize_controller)
 
 
 def _checked(
@@ -99,11 +132,7 @@ def _checked(
             "Exact() knows only the forward process. Use a diffrax solver or, for a Mixture's "
             "flow, reverse.exact_flow."
         )
-    x = as_state(x, "x")
-    if x.ndim == 0:
-        raise ValueError(
-            "x must be a batch of states, of shape (batch, ...). For one, use x[None]."
-        )
+    x = as_batch(x)
     if np.ndim(t_start) or np.ndim(t_end):
         raise ValueError("t_start and t_end must each be one time. Use jax.vmap for several.")
     ends = as_schedule(schedule).checked_times([t_start, t_end], "t_start or t_end", x.dtype)
@@ -113,39 +142,58 @@ def _checked(
     return x, ends
 
 
+def _is_for_sdes(solver: Any) -> bool:
+    if not isinstance(solver, diffrax.AbstractSolver):
+        return False
+    return solver.term_structure is not diffrax.AbstractTerm and not isinstance(
+        solver, diffrax.AbstractRungeKutta
+    )
+
+
+def _as_saves(schedule: Schedule, ts: Numbers, ends: Float[Any, "2"]) -> Float[Any, " saves"]:
+    times = schedule.checked_times(ts, "ts", ends.dtype)
+    if times.ndim != 1 or times.size == 0:
+        raise ValueError(
+            f"ts must be a non-empty list of times, such as [0.5, 0.0], not of shape {times.shape}."
+        )
+    if not is_traced(times, ends) and not _in_order(np, np.asarray(times), ends):
+        raise ValueError(
+            f"ts must run in order from t_start = {ends[0]:g} to t_end = {ends[1]:g}, and stay "
+            f"between them, but is {np.array2string(np.asarray(times), threshold=8)}."
+        )
+    return times
+
+
+def _in_order(xp: Any, ts: Float[Any, " saves"], ends: Float[Any, "2"]) -> Bool[Any, ""]:
+    gaps = xp.diff(xp.concatenate([ends[:1], ts, ends[1:]]))
+    return xp.all(gaps >= 0) | xp.all(gaps <= 0)
+
+
 def _run(
     schedule: Schedule,
     score: Score,
     x: Array,
     ends: Float[Any, "2"],
-    key: PRNGKeyArray | None,
+    ts: Numbers | None,
     steps: StepsLike,
-    solver: Solver,
+    stepper: Stepper,
+    key: PRNGKeyArray | None = None,
+    controller: Any = None,
 ) -> Array:
-    def checked_score(state: Array, t: Array) -> Array:
-        result = score(state, t)
-        if (shape := getattr(result, "shape", None)) != state.shape:
-            raise ValueError(
-                f"score(x, t) gets one state, of shape {state.shape}, and must return that shape, "
-                f"but returned {shape}. The first axis of x is the batch."
-            )
-        return result
-
-    examples = (jax.ShapeDtypeStruct(shape, x.dtype) for shape in (x.shape[1:], ()))
-    current = Snapshot.of(checked_score, *examples)
-    steps = as_steps(schedule, _rising(steps), _rising(ends), x.dtype)
-    stepper = as_fixed_stepper(solver, x.shape, noisy=key is not None or _is_for_sdes(solver))
-    if key is None and _is_for_sdes(solver):
-        raise ValueError(
-            f"The flow has no noise, and {stepper.name} is for SDEs. Use Heun or Tsit5."
-        )
-    if is_grid(steps) and not is_traced(steps, ends) and steps[0] > ends.min() * (1 + OVERSHOOT):
-        raise ValueError(
-            f"The times in steps end at {steps[0]:g}. Extend them to t = {ends.min():g}."
-        )
-    result, stable = _solve(schedule, current, x, ends, key, steps, stepper)
+    saves = None if ts is None else _as_saves(schedule, ts, ends)
+    if saves is not None:
+        require_memory((len(saves), *x.shape), x.dtype, "Save fewer times.")
+    grid = padded(as_rising_steps(schedule, steps, ends), x.dtype)
+    result, stable = _solve(
+        schedule, as_score(score, x), x, ends, saves, grid, stepper, key, controller
+    )
     if is_traced(result):
         return result
+    if not stable and controller is not None:
+        raise ValueError(
+            f"{stepper.name} did not reach t = {ends[1]:g} in {MAX_ADAPTIVE_STEPS:,} steps. If the "
+            "score is finite on the way, loosen the tolerances or use a solver of higher order."
+        )
     if not stable:
         raise ValueError(
             f"{stepper.name} is unstable on {schedule}: steps this long blow the state up. Use "
@@ -159,81 +207,39 @@ def _run(
     return result
 
 
-def _rising(times: Any) -> Any:
-    """Times may be listed from noise to data. A count stays as it is."""
-    if not is_grid(times):
-        return times
-    xp = jnp if is_traced(times) else np
-    times = xp.atleast_1d(xp.asarray(times))
-    return xp.where(times[:1] > times[-1:], times[::-1], times)
-
-
-def _is_for_sdes(solver: Any) -> bool:
-    structure = getattr(solver, "term_structure", diffrax.AbstractTerm)
-    return structure is not diffrax.AbstractTerm and not isinstance(
-        solver, diffrax.AbstractRungeKutta
-    )
-
-
 @compiled
 def _solve(
     schedule: Schedule,
     score: Score,
     x: Array,
     ends: Float[Array, "2"],
-    key: PRNGKeyArray | None,
-    steps: Any,
+    ts: Float[Array, " saves"] | None,
+    steps: Padded,
     stepper: Stepper,
+    key: PRNGKeyArray | None,
+    controller: Any,
 ) -> tuple[Array, Bool[Array, ""]]:
-    direction = clock_direction(ends[0], ends[1])
-    valid = jnp.all(jnp.isfinite(jnp.stack(schedule.rates(ends))))
-    if is_grid(steps):
-        # Times beyond the ends become empty steps.
-        early, late, given = ends.min(), ends.max(), jnp.asarray(steps)
-        valid &= jnp.all(jnp.diff(given) >= 0) & (late <= given[-1] * (1 + OVERSHOOT))
-        valid &= given[0] <= early * (1 + OVERSHOOT)
-        rising = jnp.concatenate([early[None], given[1:-1].clip(early, late), late[None]])
-        times = jnp.where(direction > 0, rising, rising[::-1])
-    else:
-        times = jnp.linspace(ends[0], ends[1], steps + 1)
-    grid = Grid(direction * times, jnp.array([len(times) - 1]))
-    path = None
-    if key is not None:
-        path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
+    """The result, and whether the steps were stable or, with a controller, reached the end."""
+    direction, noisy = clock_direction(ends[0], ends[1]), key is not None
+    saves = ends[1:] if ts is None else ts
+    valid = jnp.all(jnp.isfinite(jnp.stack(schedule.rates(ends)))) & _in_order(jnp, saves, ends)
+    if steps.equal_steps is None:
+        valid &= covers(steps.times, ends)
+    if noisy:
         valid &= direction < 0
-    process = _Guided(Forward(schedule), score, 0.5 if key is None else 1.0, direction)
-    stable = _is_stable(
-        jax.lax.stop_gradient((schedule, grid.times, direction)), stepper, x.ndim, key is not None
-    )
-    return nan_unless(valid & stable, integrate_on_grid(process, stepper, grid, x, path)[0]), stable
+    # With no time to cover, diffrax does not raise at bad times, or search for a step through NaN.
+    ends, saves = (jnp.where(valid, times, 0) for times in (ends, saves))
+    grid, first = clock_grid(steps, ends, saves, direction)
+    process = Guided(Forward(schedule), score, 1.0 if noisy else 0.5, direction)
 
-
-@with_invariant_inputs
-def _is_stable(
-    problem: tuple[Schedule, Array, Array], stepper: Stepper, rank: int, noisy: bool
-) -> Array:
-    """Whether the steps would stay bounded for data from N(0, 1), whose score is linear."""
-    schedule, clock, direction = problem
-
-    def variance(t: Array) -> Array:
-        return schedule.alpha_bar(t) + schedule.variance(t)
-
-    process = _Guided(
-        Forward(schedule), lambda x, t: -x / variance(t), 1.0 if noisy else 0.5, direction
-    )
-
-    def response(unit: Array, t0: Array, t1: Array) -> Array:
-        x, normal = (jnp.full((1,) * rank, value) for value in unit)
-        step = (process, (t0, t1), x, (lambda stream: normal * (stream == 0)) if noisy else None)
-        return stepper.step(*step, stepper.init(*step))[0].ravel()[0]
-
-    units = jnp.eye(2, dtype=clock.dtype)
-    factor, noise = jax.vmap(jax.vmap(response, (None, 0, 0)), (0, None, None))(
-        units, clock[:-1], clock[1:]
-    )
-    exact = variance(direction * clock)
-    amplifies = factor**2 > 1.01 * jnp.maximum(exact[1:] / exact[:-1], 1)
-    # Later steps often forget an early overshoot, so it counts only if the end is twice as wide.
-    whole = AffineMap.of_growth(factor - 1, variance=noise**2).accumulated()
-    inflated = ~(whole.factor[-1] ** 2 * exact[0] + whole.variance[-1] <= 4 * exact[-1])
-    return ~(amplifies.any() & inflated)
+    if controller is None:
+        path = None
+        if key is not None:
+            path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
+        states = integrate_on_grid(process, stepper, grid, x, path, None, first, not noisy)
+        problem = jax.lax.stop_gradient((schedule, grid.times, direction))
+        stable = is_stable(problem, stepper, x.ndim, noisy)
+    else:
+        states, stable = integrate_adaptively(process, stepper, grid, x, first, controller)
+    result = states[0] if ts is None else states.swapaxes(0, 1)
+    return nan_unless(valid & stable, result), stable

@@ -1,0 +1,41 @@
+"""The flow, in steps that a controller chooses."""
+
+from typing import Any
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._core.workarounds import with_forward_mode, with_invariant_inputs
+from .._stepping.grid import Grid
+from .._stepping.solvers import Stepper
+from .._stepping.terms import Process, make_terms
+
+MAX_ADAPTIVE_STEPS = 2**16
+
+
+@with_invariant_inputs
+def integrate_adaptively(
+    process: Process, stepper: Stepper, grid: Grid, x: Array, first: Array, controller: Any
+) -> tuple[Float[Array, "saves *shape"], Bool[Array, ""]]:
+    """The states at the grid's saves, and whether they were reached."""
+    start, end, saves = grid.times[first], grid.times[-1], grid.times[grid.saves]
+    # The grid sets only the first step.
+    first_step = jnp.diff(grid.times, append=end + 1)[first]
+    with jax.default_matmul_precision("highest"):
+        solution = diffrax.diffeqsolve(
+            make_terms(None),
+            with_forward_mode(stepper.solver),
+            t0=start,
+            t1=end,
+            dt0=jax.lax.stop_gradient(first_step),
+            y0=x,
+            args=(process, (start, end)),
+            saveat=diffrax.SaveAt(ts=saves),
+            stepsize_controller=controller,
+            max_steps=MAX_ADAPTIVE_STEPS,
+            adjoint=diffrax.DirectAdjoint(),
+            throw=False,
+        )
+    return solution.ys, diffrax.is_successful(solution.result)
