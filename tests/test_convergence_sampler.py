@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -38,6 +39,27 @@ def test_a_sampler_may_use_other_arrays(library):
         return dpm_solver(3)(Network(model), convert(x), steps)
 
     assert abs(vp.convergence.sampler(sample, LINEAR, [5, 10]).strong_order - 3) < 0.2
+
+
+def test_a_compiled_sampler_is_compiled_once_for_all_counts():
+    solves = []
+
+    def sample(model, x, steps):
+        return vp.reverse.flow(LINEAR, model.score, x, 1.0, 0.0, steps=steps)
+
+    def note(event, duration, fun_name="", **_):
+        if event.endswith("backend_compile_duration") and "_solve" in fun_name:
+            solves.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        study = vp.convergence.sampler(sample, LINEAR, [32, 64, 128], mixture=GAUSSIAN)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert study.evaluations.tolist() == [64, 128, 256]
+    assert abs(study.strong_order - 2) < 0.2
+    # One for each shape of x.
+    assert 1 <= len(solves) <= 4
 
 
 def test_the_errors_are_those_of_the_verdict(key):

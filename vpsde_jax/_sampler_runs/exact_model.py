@@ -10,6 +10,7 @@ import numpy as np
 from .._core.host_arrays import from_torch
 from .._core.inputs import as_real, float_dtype, is_traced
 from .._laws import components
+from .._laws.components import Components
 from .._laws.mixture import Mixture
 from .._sampler_runs.clock import Clock, Values
 from .._schedules.base import Schedule
@@ -29,6 +30,17 @@ class ExactModel:
     They take NumPy, JAX or PyTorch arrays and return NumPy arrays; under a JAX trace they trace.
     t is one value or one for each state. If the schedule has a table, t is an index into it, and
     may be fractional. Otherwise it is a time.
+
+    Args:
+        schedule: The process that noises the data.
+        mixture: The data, in d dimensions.
+        t_start: The time of the states that a sampler is given. It is never an index.
+        t_end: The time to which the sampler should take them.
+
+    Attributes:
+        schedule: As given, for a sampler to read.
+        t_start: As given.
+        t_end: As given.
     """
 
     def __init__(self, schedule: Schedule, mixture: Mixture, t_start: float, t_end: float):
@@ -42,23 +54,63 @@ class ExactModel:
         return self._mixture
 
     def noise(self, x: Any, t: Any) -> Any:
-        """The ε-prediction."""
+        """The ε-prediction.
+
+        Args:
+            x: States of shape (..., d).
+            t: One time or index, or one for each state, of shape (...).
+
+        Returns:
+            The mean of the noise given each state, in the shape of `x`.
+        """
         return self._predict("noise", "own", x, t)
 
     def x0(self, x: Any, t: Any) -> Any:
-        """The x₀-prediction."""
+        """The x₀-prediction.
+
+        Args:
+            x: States of shape (..., d).
+            t: One time or index, or one for each state, of shape (...).
+
+        Returns:
+            The mean of the data given each state, in the shape of `x`.
+        """
         return self._predict("x0", "own", x, t)
 
     def velocity(self, x: Any, t: Any) -> Any:
-        """The v-prediction: αε - σx₀ if the variance is preserved, or else α′x₀ + σ′ε."""
+        """The v-prediction: αε - σx₀ if the variance is preserved, or else α′x₀ + σ′ε.
+
+        Args:
+            x: States of shape (..., d).
+            t: One time or index, or one for each state, of shape (...).
+
+        Returns:
+            The mean of the velocity given each state, in the shape of `x`.
+        """
         return self._predict("velocity", "own", x, t)
 
     def score(self, x: Any, t: Any) -> Any:
-        """∇ log p_t(x)."""
+        """The score of the noised data.
+
+        Args:
+            x: States of shape (..., d).
+            t: One time or index, or one for each state, of shape (...).
+
+        Returns:
+            ∇ log p_t(x), in the shape of `x`.
+        """
         return self._predict("score", "own", x, t)
 
     def denoise(self, x: Any, sigma: Any) -> Any:
-        """The x₀-prediction for x = x₀ + σε, as in EDM and k-diffusion, whatever the schedule."""
+        """The x₀-prediction for x = x₀ + σε, as in EDM and k-diffusion, whatever the schedule.
+
+        Args:
+            x: Unscaled states of shape (..., d).
+            sigma: One noise level, or one for each state, of shape (...).
+
+        Returns:
+            The mean of the data given each state, in the shape of `x`.
+        """
         return self._predict("x0", "level", x, sigma)
 
     @functools.cached_property
@@ -70,7 +122,7 @@ class ExactModel:
             return self._on_host(quantity, unit, from_torch(x), from_torch(t))
         x = jnp.asarray(as_real(x, "x", float_dtype(x)))
         t = jnp.asarray(as_real(t, "t", x.dtype))
-        return self._traced(quantity, unit, x, self._one_for_each(x, t))
+        return self._traced(quantity, unit, self._mixture.components, x, self._one_for_each(x, t))
 
     def _on_host(self, quantity: Quantity, unit: Unit, x: Any, t: Any) -> np.ndarray:
         x = np.asarray(x)
@@ -120,9 +172,11 @@ class ExactModel:
             return on_x0, -sigma * on_noise
         return {"x0": (1.0, 0.0), "noise": (0.0, -sigma), "score": (0.0, 1.0)}[quantity]
 
-    def _traced(self, quantity: Quantity, unit: Unit, x: jax.Array, t: jax.Array) -> jax.Array:
+    def _traced(
+        self, quantity: Quantity, unit: Unit, data: Components, x: jax.Array, t: jax.Array
+    ) -> jax.Array:
         if unit == "level":
-            return components.predict(self._mixture.components, EDM(_ANY_LEVEL), quantity, x, t)
+            return components.predict(data, EDM(_ANY_LEVEL), quantity, x, t)
         if unit == "own" and self.schedule.entries is not None:
             t = (t + 1) / self.schedule.entries
-        return components.predict(self._mixture.components, self.schedule, quantity, x, t)
+        return components.predict(data, self.schedule, quantity, x, t)

@@ -19,7 +19,7 @@ from .._sampler_runs.exact_model import ExactModel
 from .._sampler_runs.host_mixture import Points
 from .._schedules.base import Schedule, as_schedule
 from .step_counts import StepCounts
-from .watched_model import Reading, WatchedModel
+from .watched_model import Reading, Switchboard, WatchedModel
 
 Sampler = Callable[[ExactModel, Float[np.ndarray, "paths d"], Any], Any]
 
@@ -49,6 +49,7 @@ class Runner:
     t_start: float
     t_end: float
     seed: tuple[int, ...]
+    switchboard: Switchboard = dataclasses.field(default_factory=Switchboard)
 
     @property
     def inverts(self) -> bool:
@@ -67,7 +68,9 @@ class Runner:
         listener: Callable[..., None] | None = None,
     ) -> Run:
         span = (self.t_start, self.t_end)
-        model = WatchedModel(self.schedule, data, span, self.clock, reading, listener)
+        model = WatchedModel(
+            self.schedule, data, span, self.clock, reading, listener, self.switchboard
+        )
         try:
             # A NaN is judged where it shows, and must not depend on the caller's warning filters.
             with np.errstate(all="ignore"), warnings.catch_warnings():

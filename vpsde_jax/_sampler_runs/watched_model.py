@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.inputs import Numbers
+from .._laws.components import Components
 from .._laws.mixture import Mixture
 from .._sampler_runs.clock import Clock, Values
 from .._sampler_runs.exact_model import ExactModel, Quantity, Unit
@@ -31,6 +32,25 @@ class Reading:
     gain: Callable[[Values], Values] | None = None  # A factor on the data, by σ/α.
 
 
+class Switchboard:
+    """Puts calls from compiled code through to the model of the run that is under way.
+
+    With a callback of each model's own, JAX would compile the sampler again for each run.
+    """
+
+    model: "WatchedModel"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Callback:
+    switchboard: Switchboard
+    quantity: Quantity
+    unit: Unit
+
+    def __call__(self, x: Any, t: Any) -> np.ndarray:
+        return self.switchboard.model._on_host(self.quantity, self.unit, x, t)
+
+
 class WatchedModel(ExactModel):
     """Passes each call's state to `listener`, and keeps the times that the calls name."""
 
@@ -42,9 +62,11 @@ class WatchedModel(ExactModel):
         clock: Clock,
         reading: Reading,
         listener: Callable[[Points, Values, Values, Values], None] | None,
+        switchboard: Switchboard,
     ):
         super().__init__(schedule, mixture, *ends)
         self._clock, self._reading, self._listener = clock, reading, listener
+        self._switchboard, switchboard.model = switchboard, self
         self.times: list[float] = []
         self.complaint: str | None = None
         self.gave_mixture = False
@@ -88,19 +110,26 @@ class WatchedModel(ExactModel):
         on_x0, on_score = reading.sign * gain * on_x0, reading.sign * on_score
         return self._data.predict(x, gain * alpha, sigma, on_x0, on_score)
 
-    def _traced(self, quantity: Quantity, unit: Unit, x: jax.Array, t: jax.Array) -> jax.Array:
+    def _traced(
+        self, quantity: Quantity, unit: Unit, data: Components, x: jax.Array, t: jax.Array
+    ) -> jax.Array:
         in_jax = functools.partial(super()._traced, quantity, unit)
-        on_host = functools.partial(self._on_host, quantity, unit)
+        on_host = _Callback(self._switchboard, quantity, unit)
 
+        # The data is an argument, since a compilation is reused for other data.
         @jax.custom_jvp
-        def predict(x: jax.Array, t: jax.Array) -> jax.Array:
+        def predict(data: Components, x: jax.Array, t: jax.Array) -> jax.Array:
             result = jax.ShapeDtypeStruct(x.shape, x.dtype)
             t = jnp.broadcast_to(t, x.shape[:-1])
             return jax.pure_callback(on_host, result, x, t, vmap_method="broadcast_all")
 
         # Implicit solvers differentiate the model, which a callback does not allow.
-        predict.defjvp(lambda at, along: (predict(*at), jax.jvp(in_jax, at, along)[1]))
-        return predict(x, t)
+        @predict.defjvp
+        def differentiate(at: Any, along: Any) -> tuple[jax.Array, jax.Array]:
+            moving = functools.partial(in_jax, at[0])
+            return predict(*at), jax.jvp(moving, at[1:], along[1:])[1]
+
+        return predict(data.cast(x.dtype), x, t)
 
 
 class _WatchedMixture(Mixture):
