@@ -32,8 +32,22 @@ def relative_bias(
 def steps_needed(
     schedule: Schedule, solver: Solver, ts: Numbers, *, tolerance: float, x0: Numbers = 1.0
 ) -> int:
-    """The fewest steps that put the mean within `tolerance`·σ, and the std within that fraction
-    of σ, at every time in `ts`. Past 1,024 steps it bisects, which assumes that bias keeps falling.
+    """Find the fewest equal steps at which a solver's bias is within a tolerance.
+
+    Every count up to 1,024 is tried. Past that it bisects, which assumes that bias keeps falling.
+
+    Args:
+        schedule: The process.
+        solver: A diffrax solver whose step is affine in the state and the noise, or `Exact()`.
+        ts: The rising times at which the tolerance must hold, of shape (times,).
+        tolerance: The error allowed in the mean and in the std, as a fraction of σ.
+        x0: The start, of any shape. The tolerance must hold in each of its coordinates.
+
+    Returns:
+        The number of steps from 0 to the last of `ts`.
+
+    Raises:
+        ValueError: If ten million steps are too few.
     """
     tolerance = as_fraction(tolerance, "tolerance")
     x0 = np.asarray(as_state(x0, dtype=np.float64))

@@ -24,10 +24,21 @@ def exact(
     t: float | None = None,
     progress: Progress | None = None,
 ) -> Study:
-    """The errors at `t` for each number of steps, without sampling, in float64.
+    """Compute a solver's errors on the forward SDE at each step count, with no sampling.
 
-    `t` defaults to `t_max`, or just short of it if β is infinite there. An array `x0` counts as its
-    root mean square.
+    The errors are computed in float64, whatever JAX's setting.
+
+    Args:
+        schedule: The process.
+        solver: A diffrax solver whose step is affine in the state and the noise, or `Exact()`.
+        steps: Two or more counts of equal steps, or arrays of times.
+        x0: The start. An array of any shape counts as its root mean square.
+        t: The time at which to measure. By default, where the arrays of times end. With counts it
+            is `t_max`, or just short of it if β is infinite there.
+        progress: Is called with the steps done and the steps in all, after each count.
+
+    Returns:
+        A `Study` with no `intervals`.
     """
 
     def measure(scheme: Steps, truth: Steps, x0: float) -> Errors:

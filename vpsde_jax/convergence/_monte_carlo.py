@@ -35,9 +35,21 @@ def sampled(
     confidence: float = 0.999,
     progress: Progress | None = None,
 ) -> Study:
-    """As `exact`, from paths that share their Brownian motion with the true solution.
+    """Estimate what `exact` computes, from paths that share their noise with the true solution.
 
-    All of the study's `intervals` hold together with probability at least `confidence`.
+    Args:
+        schedule: The process.
+        solver: A diffrax solver whose step is affine in the state and the noise, or `Exact()`.
+        steps: Two or more counts of equal steps, or arrays of times.
+        key: Draws the noise.
+        paths: How many paths to draw at each count, at least 10.
+        x0: The start. An array of any shape counts as its root mean square.
+        t: The time at which to measure, with the same default as in `exact`.
+        confidence: The least probability with which all of the intervals hold together.
+        progress: Is called with the steps done and the steps in all, after each count.
+
+    Returns:
+        A `Study` with `intervals` for its strong, mean and variance errors.
     """
     grids, key = as_grids(schedule, steps, t), as_key(key)
     paths = as_count(paths, "paths", 10**9, least=10)

@@ -23,7 +23,18 @@ def seconds(
     paths: int = 131_072,
     t: float | None = None,
 ) -> Float[np.ndarray, " counts"]:
-    """The warm wall time of `simulate` at each step count: the best of four calls."""
+    """Time `simulate` at each step count, once it is compiled.
+
+    Args:
+        schedule: The process.
+        solver: A diffrax solver whose step is affine in the state and the noise, or `Exact()`.
+        steps: Counts of equal steps, or arrays of times.
+        paths: How many paths of one coordinate to simulate.
+        t: The time to simulate to, with the same default as in `exact`.
+
+    Returns:
+        The least wall time of four calls, in seconds, of shape (len(steps),).
+    """
     key, default_end = jax.random.key(0), usable_end(schedule)
 
     def run(count: StepsLike) -> None:

@@ -18,9 +18,20 @@ from .._schedules.base import Schedule
 def exact_flow(
     schedule: Schedule, mixture: Mixture, x: Numbers, t_start: float, t_end: float
 ) -> Float[np.ndarray, "batch d"]:
-    """Where the flow takes `x` if the data is `mixture`, in float64. An infinite β is fine.
+    """Where the probability flow takes `x` if the data is `mixture`, as a reference for samplers.
 
-    In one dimension this matches quantiles. In more, it solves the ODE to 1e-10.
+    In one dimension this matches quantiles. In more, it solves the ODE to 1e-10. It cannot be
+    traced.
+
+    Args:
+        schedule: The forward process. Its β may be infinite at either end.
+        mixture: The data, in d dimensions.
+        x: The states at `t_start`, of shape (batch, d).
+        t_start: The time of `x`.
+        t_end: The time to stop at, below or above `t_start`.
+
+    Returns:
+        The states at `t_end`, as a float64 NumPy array of shape (batch, d).
     """
     x = as_state(x, "x", np.float64)
     if x.shape[1:] != mixture.means.shape[1:]:
