@@ -6,7 +6,9 @@ Usage: python experiments/figures.py [FOLDER] [--small]
 import argparse
 from pathlib import Path
 
+import best_grid
 import breakdown
+import error_against_calls
 import error_against_time
 import euler_maruyama
 import orders
@@ -24,6 +26,8 @@ EXPERIMENTS = (
     breakdown,
     reverse_time,
     sampler_trace,
+    error_against_calls,
+    best_grid,
 )
 
 if __name__ == "__main__":
