@@ -1,10 +1,6 @@
 """How fast the errors of a solver or a sampler fall with the number of steps."""
 
-from ._bias import steps_needed
-from ._isometry import exact
-from ._monte_carlo import sampled
-from ._sampler import sampler
-from ._study import Study
-from ._timing import seconds
+import lazy_loader
 
-__all__ = ["Study", "exact", "sampled", "sampler", "seconds", "steps_needed"]
+# The public names are listed in __init__.pyi. A study of a NumPy sampler then imports no diffrax.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

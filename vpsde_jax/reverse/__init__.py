@@ -1,7 +1,6 @@
 """The process in reverse time, for any score function."""
 
-from ._likelihood import log_prob
-from ._reference import exact_flow
-from ._solve import flow, sample
+import lazy_loader
 
-__all__ = ["exact_flow", "flow", "log_prob", "sample"]
+# The public names are listed in __init__.pyi. A study of a NumPy sampler then imports no diffrax.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

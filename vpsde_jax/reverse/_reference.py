@@ -1,11 +1,11 @@
 """The true probability flow of a mixture."""
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import log_ndtr
 from jaxtyping import Array, Float
+from scipy.integrate import DOP853
 
 from .._core.affine import AffineMap
 from .._core.compiling import compiled
@@ -13,6 +13,9 @@ from .._core.inputs import Numbers, as_state
 from .._laws.components import Components, denoised
 from .._laws.mixture import Mixture
 from .._schedules.base import Schedule
+
+_TOLERANCE, _LEAST_TOLERANCE = 1e-10, 1e-12
+_MAX_STEPS = 2**16
 
 
 def exact_flow(
@@ -44,7 +47,7 @@ def exact_flow(
         alpha, sigma = np.asarray(schedule.alpha(ends)), np.asarray(schedule.sigma(ends))
         start, end = np.hypot(alpha, sigma)
         angles = np.arctan2(sigma, alpha)
-        return end * np.asarray(_follow_velocity(mixture.components, x / start, angles))
+        return end * _follow_velocity(mixture.components, np.asarray(x) / start, angles)
 
 
 @compiled
@@ -75,22 +78,32 @@ def _match_quantiles(start: Mixture, end: Mixture, x: Float[Array, "n 1"]) -> Fl
     return jax.lax.fori_loop(0, 64, halve, bracket)[0]
 
 
-@compiled
-def _follow_velocity(data: Components, x: Array, angles: Float[Array, "2"]) -> Array:
-    # With α = cos θ and σ = sin θ the flow is dx/dθ = v, which is smooth on every schedule.
-    def velocity(angle: Array, x: Array, _: None) -> Array:
-        alpha, sigma = jnp.cos(angle), jnp.sin(angle)
-        x0, score = denoised(data, AffineMap.of_growth(alpha - 1, variance=sigma**2), x)
-        return -sigma * (alpha * score + x0)
+def _follow_velocity(
+    data: Components, x: Float[np.ndarray, "n d"], angles: Float[np.ndarray, "2"]
+) -> Float[np.ndarray, "n d"]:
+    """SciPy's solver finishes in a fraction of the time that diffrax's takes to compile."""
 
-    controller = diffrax.PIDController(1e-10, 1e-10, norm=lambda error: jnp.max(jnp.abs(error)))
-    return diffrax.diffeqsolve(
-        diffrax.ODETerm(velocity),  # type: ignore[arg-type]
-        diffrax.Dopri8(),
-        t0=angles[0],
-        t1=angles[1],
-        dt0=None,
-        y0=x,
-        stepsize_controller=controller,
-        max_steps=2**16,
-    ).ys[0]
+    def slope(angle: float, flat: np.ndarray) -> np.ndarray:
+        return np.asarray(_velocity(data, np.float64(angle), flat.reshape(x.shape))).ravel()
+
+    # It bounds the root mean square error, behind which one coordinate's could hide.
+    tolerance = max(_TOLERANCE / np.sqrt(x.size), _LEAST_TOLERANCE)
+    solver = DOP853(slope, angles[0], x.ravel(), angles[1], rtol=tolerance, atol=tolerance)
+    for _ in range(_MAX_STEPS):
+        solver.step()
+        if solver.status != "running":
+            break
+    if solver.status != "finished":
+        raise ValueError(
+            "The exact flow cannot be followed from these states. Use a mixture with wider modes, "
+            "or states that are nearer to them."
+        )
+    return solver.y.reshape(x.shape)
+
+
+@compiled
+def _velocity(data: Components, angle: Float[Array, ""], x: Float[Array, "n d"]) -> Array:
+    # With α = cos θ and σ = sin θ the flow is dx/dθ = v, which is smooth on every schedule.
+    alpha, sigma = jnp.cos(angle), jnp.sin(angle)
+    x0, score = denoised(data, AffineMap.of_growth(alpha - 1, variance=sigma**2), x)
+    return -sigma * (alpha * score + x0)
