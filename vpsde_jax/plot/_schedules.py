@@ -1,0 +1,64 @@
+"""Schedules against time."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from .._schedules.base import Schedule, as_schedule
+from ._curves import tell_apart, unused_colours
+from ._layout import TOWERING, add_legend, add_title, show_ticks, subplots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Quantity = Literal["beta", "alpha_bar", "sigma", "diffusion", "log_snr"]
+
+_SYMBOLS = {"beta": "β", "alpha_bar": "ᾱ", "sigma": "σ", "diffusion": "g", "log_snr": "log-SNR"}
+
+
+def schedules(
+    named: Mapping[str, Schedule],
+    quantity: Quantity = "alpha_bar",
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """One curve for each schedule, from t = 0 to its `t_max`.
+
+    Args:
+        named: The schedules, each under its label.
+        quantity: The method to draw: "beta", "alpha_bar", "sigma", "diffusion" or "log_snr".
+        ax: Where to draw. By default, on a new figure.
+
+    Returns:
+        The Axes that were drawn on.
+    """
+    if quantity not in _SYMBOLS:
+        raise ValueError(f"quantity must be one of {', '.join(_SYMBOLS)}, not {quantity!r}.")
+    if not isinstance(named, Mapping) or not named:
+        raise ValueError(
+            f'named must map labels to schedules, as {{"linear": Linear()}} does, not be {named!r}.'
+        )
+    ends = [float(as_schedule(schedule).t_max) for schedule in named.values()]
+    ax = ax or subplots()[0]
+    lines, peaks, colours = [], [], unused_colours(ax)
+    for (label, schedule), end in zip(named.items(), ends, strict=True):
+        t = np.linspace(0, end, 1001)
+        values = np.asarray(getattr(schedule, quantity)(t))
+        lines += ax.plot(t, values, color=next(colours), label=str(label))
+        peaks.append(values.max(initial=0, where=np.isfinite(values)))
+    if quantity == "beta" and any(peaks):
+        # β is 0 throughout where α = 1, and only symlog has a place for 0.
+        ax.set_yscale("log" if all(peaks) else "symlog")
+        show_ticks(ax.yaxis)
+    elif quantity in ("sigma", "diffusion") and max(peaks) > TOWERING:
+        ax.set_yscale("log", nonpositive="mask")
+        show_ticks(ax.yaxis)
+    if max(ends) > TOWERING * min(ends):
+        # On a linear axis, the short schedules would be squeezed into a vertical line.
+        ax.set_xscale("symlog", linthresh=min(ends))
+        show_ticks(ax.xaxis)
+    ax.set(xlabel="t", ylabel=_SYMBOLS[quantity])
+    tell_apart(ax, lines)
+    subject = repr(*named.values()) if len(named) == 1 else "Schedules"
+    add_title(ax, f"{subject}, to t = {max(ends):g}")
+    return add_legend(ax, lines)

@@ -1,0 +1,191 @@
+"""The errors of convergence studies."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from .._core.inputs import Numbers
+from ..convergence._study import Study
+from ._curves import tell_apart, unused_colours
+from ._layout import add_legend, add_title, show_ticks, subplots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
+ErrorKind = Literal["strong", "weak"]
+Studies = Study | Sequence[Study] | Mapping[str, Study]
+
+_MARKERS = "os^vD<>pPX*h"
+
+
+def convergence(
+    studies: Studies, kind: ErrorKind | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Error against steps, or for samplers against model calls, with a slope for each order.
+
+    Unstable counts and errors of 0 are left out. A sampled error has a bar for its interval.
+
+    Args:
+        studies: A study or a list of them, each labelled with its solver's name. For labels of your
+            own, pass a dictionary from label to study.
+        kind: "strong" or "weak". By default strong, unless a stochastic sampler is among the
+            studies, since that has no strong error.
+        ax: Where to draw. By default, on a new figure.
+
+    Returns:
+        The Axes that were drawn on.
+    """
+    labels, listed = _labelled(studies)
+    kind = _as_kind(kind, listed)
+    xs = [study.steps if study.evaluations is None else study.evaluations for study in listed]
+    ax = ax or subplots()[0]
+    lines = _draw_errors(ax, labels, listed, xs, kind)
+    _draw_slopes(ax, lines, [getattr(study, kind).value for study in listed])
+    return _finish(ax, lines, "steps" if listed[0].evaluations is None else "model calls")
+
+
+def cost(
+    studies: Studies,
+    seconds: Sequence[Numbers],
+    kind: ErrorKind | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Error against measured time.
+
+    Args:
+        studies: A study, a list of them, or a dictionary from label to study.
+        seconds: A list with one array for each study, in the same order. An array holds the time
+            at each of the study's `steps`, as `convergence.seconds` measures it.
+        kind: "strong" or "weak". By default strong, unless a stochastic sampler is among the
+            studies.
+        ax: Where to draw. By default, on a new figure.
+
+    Returns:
+        The Axes that were drawn on.
+    """
+    labels, listed = _labelled(studies)
+    kind = _as_kind(kind, listed)
+    xs = [np.asarray(times) for times in seconds]
+    given, due = [x.shape for x in xs], [study.steps.shape for study in listed]
+    if given != due:
+        raise ValueError(
+            f"seconds must be a list with one array for each study, and one time for each of its "
+            f"step counts. That is the shapes {due}, not {given}."
+        )
+    ax = ax or subplots()[0]
+    return _finish(ax, _draw_errors(ax, labels, listed, xs, kind), "seconds")
+
+
+def _labelled(studies: Studies) -> tuple[list[str], list[Study]]:
+    given = studies.values() if isinstance(studies, Mapping) else studies
+    listed = list(given) if np.iterable(given) else [given]  # type: ignore[arg-type]
+    if not listed or not all(isinstance(study, Study) for study in listed):
+        raise ValueError(
+            "studies must be a Study from convergence.exact, sampled or sampler, a list of them, "
+            f"or a dictionary from label to Study. It holds {[type(s).__name__ for s in listed]}."
+        )
+    if len({study.evaluations is None for study in listed}) > 1:
+        raise ValueError(
+            "Studies of solvers and of samplers have different units on both axes. Draw them on "
+            "separate Axes, from plot.subplots(2)."
+        )
+    if isinstance(studies, Mapping):
+        return [str(label) for label in studies], listed
+    return [study.solver for study in listed], listed
+
+
+def _as_kind(kind: ErrorKind | None, studies: list[Study]) -> ErrorKind:
+    stochastic = [study.solver for study in studies if study.strong.status == "not measured"]
+    if kind is None:
+        return "weak" if stochastic else "strong"
+    if kind not in ("strong", "weak"):
+        raise ValueError(f'kind must be "strong" or "weak", not {kind!r}.')
+    if kind == "strong" and len(stochastic) == len(studies):
+        raise ValueError(
+            f'{stochastic[0]} is a stochastic sampler, so it has no strong error. Pass kind="weak".'
+        )
+    return kind
+
+
+def _draw_errors(
+    ax: "Axes", labels: list[str], studies: list[Study], xs: list[np.ndarray], kind: ErrorKind
+) -> list["Line2D"]:
+    title, settings = _settings(studies)
+    lines, colours = [], unused_colours(ax)
+    for label, setting, study, x in zip(labels, settings, studies, xs, strict=True):
+        error, order = getattr(study, f"{kind}_error"), getattr(study, kind)
+        drawn = ~study.unstable & (error > 0) & np.isfinite(error)
+        outcome = f"order {order}" if drawn.any() else f"{order}, so not drawn"
+        colour = next(colours)
+        lines += ax.plot(
+            x,
+            np.where(drawn, error, np.nan),
+            color=colour,
+            marker=_MARKERS[len(ax.lines) % len(_MARKERS)],
+            fillstyle="none",
+            label=f"{label}{setting}: {outcome}",
+        )
+        if study.intervals and drawn.any():
+            ax.vlines(x[drawn], *_bounds(study, kind)[drawn].T, color=colour, alpha=0.5)
+    ax.set(ylabel=f"{kind} error" if studies[0].evaluations is None else f"{kind} error, in σ")
+    add_title(ax, title)
+    return lines
+
+
+def _settings(studies: list[Study]) -> tuple[str, list[str]]:
+    """The schedule and the end time: in the title if all share it, or else after each label."""
+    shared, own = [], [""] * len(studies)
+    for values in ([repr(s.schedule) for s in studies], [f"to t = {s.t:.6g}" for s in studies]):
+        if len(set(values)) == 1:
+            shared.append(values[0])
+        else:
+            own = [f"{earlier}, {value}" for earlier, value in zip(own, values, strict=True)]
+    return ", ".join(shared), own
+
+
+def _bounds(study: Study, kind: ErrorKind) -> Float[np.ndarray, "counts 2"]:
+    if kind == "strong":
+        return study.intervals["strong_error"]
+    # The weak error is the sum of two sizes, and a size may be 0 if its interval spans 0.
+    parts = np.stack([study.intervals["mean_error"], study.intervals["variance_error"]])
+    least, most = abs(np.clip(0, parts[..., 0], parts[..., 1])), abs(parts).max(axis=-1)
+    return np.column_stack([least.sum(axis=0), most.sum(axis=0)])
+
+
+def _draw_slopes(ax: "Axes", lines: list["Line2D"], orders: list[float]) -> None:
+    """One grey line for each order, under the end of the lowest curve that has that order."""
+    curves: dict[float, list[np.ndarray]] = {}
+    for line, order in zip(lines, orders, strict=True):
+        points = np.asarray(line.get_xydata())
+        points = points[np.isfinite(points[:, 1])]
+        if np.isfinite(order) and len(points):
+            curves.setdefault(round(2 * order) / 2, []).append(points)
+    for number, slope in enumerate(sorted(curves)):
+        label = f"slope of order {slope:g}"
+        if any(line.get_label() == label for line in ax.lines):
+            continue
+        lowest = min(curves[slope], key=lambda points: points[-1, 1] * points[-1, 0] ** slope)
+        first, (last, error) = lowest[0, 0], lowest[-1]
+        x = np.array([np.sqrt(first * last), last])
+        ax.plot(
+            x,
+            error / 2 * (last / x) ** slope,
+            color="0.3",
+            linewidth=1,
+            linestyle=(0, (1 + 4 * number, 2)),
+            label=label,
+        )
+
+
+def _finish(ax: "Axes", lines: list["Line2D"], xlabel: str) -> "Axes":
+    # A logarithmic axis needs at least one point.
+    if any(np.isfinite(line.get_ydata()).any() for line in ax.lines):
+        ax.set(xscale="log", yscale="log")
+        show_ticks(ax.xaxis)
+        show_ticks(ax.yaxis)
+        tell_apart(ax, lines)
+    ax.set(xlabel=xlabel)
+    return add_legend(ax, lines)
