@@ -9,8 +9,10 @@ import oracles
 import pytest
 from matplotlib.colors import to_hex, to_rgb
 from numpy.testing import assert_allclose
+from typer.testing import CliRunner
 
 import vpsde_jax as vp
+from vpsde_jax.cli import app
 
 LINEAR = "Linear(beta_min=0.1, beta_max=20.0, t_max=1.0)"
 COUNTS = [20, 40, 80]
@@ -247,3 +249,16 @@ def test_bad_input_is_refused_before_a_figure_is_made(draw, message, euler):
     with pytest.raises(ValueError, match=message):
         draw(euler)
     assert not plt.get_fignums()
+
+
+def test_converge_draws_what_was_asked_for(tmp_path):
+    line = "converge --solver euler --steps 8,16 --t 0.5 --x0 3 --spacing quadratic --plot"
+    result = CliRunner().invoke(app, [*line.split(), str(tmp_path / "c.svg")])
+    assert result.exit_code == 0, result.output
+    strong, weak = plt.gcf().axes
+    assert plt.gcf().get_suptitle() == "Exact errors on a quadratic grid from x₀ = 3"
+    assert strong.get_title() == f"{LINEAR}, to t = 0.5"
+    alpha = np.exp(-oracles.gamma(0.5))
+    mean, variance = oracles.scheme_law(oracles.euler, np.linspace(0, 1, 9) ** 2 / 2)[:, -1]
+    error = 3 * abs(mean - alpha) + abs(variance - (1 - alpha**2))
+    assert_allclose(weak.lines[0].get_xydata()[0], [8, error], 1e-6)

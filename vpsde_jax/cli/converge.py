@@ -4,7 +4,7 @@ import csv
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -63,7 +63,7 @@ def converge(
     solvers = [parse_solver(name) for name in split_list(",".join(solver_names)) or [""]]
     start = 1.0 if x0 is None else parse_array(x0, "--x0")
     require_safe_outputs({"--csv": table, "--plot": plot}, files_read([schedule], [x0]))
-    axes = output.new_figure(plot, 3)
+    axes = output.new_figure(plot, 2)
     measure: Callable[..., Study] = vp.convergence.exact
     if paths is not None:
         measure = functools.partial(vp.convergence.sampled, key=jax.random.key(seed), paths=paths)
@@ -83,11 +83,18 @@ def converge(
             writer.writeheader()
             writer.writerows(rows)
     if plot is not None:
-        with output.progress_bar("Timing"):
-            seconds = [vp.convergence.seconds(process, solver, grids, t=t) for solver in solvers]
         vp.plot.convergence(studies, "strong", axes[0])
         vp.plot.convergence(studies, "weak", axes[1])
-        vp.plot.cost(studies, seconds, "strong", axes[2])
+        axes[0].figure.suptitle(_caption(parse_spacing(spacing), start, paths), fontsize="medium")
         output.save_figure(axes, plot)
     data = {"schedule": repr(process), "studies": [study.to_dict() for study in studies]}
     output.show(describe(studies), data, as_json)
+
+
+def _caption(spacing: str, x0: Any, paths: int | None) -> str:
+    """The options that shape the figure, beyond the schedule and the time that a study holds."""
+    import numpy as np
+
+    start = f"x₀ = {float(x0):g}" if np.ndim(x0) == 0 else f"an x₀ of shape {np.shape(x0)}"
+    errors = "Exact errors" if paths is None else f"Errors of {paths:,} paths with 99.9% intervals,"
+    return f"{errors} on a {spacing} grid from {start}"
