@@ -11,5 +11,5 @@ def draw(small):
     samples = vp.simulate(schedule, x0, ts, key=jax.random.key(0), paths=100 if small else 65_536)
     axes = vp.plot.subplots(2)
     vp.plot.paths(samples, schedule, x0, ts, axes[0])
-    vp.plot.moments(samples, schedule, x0, ts, axes[1]).legend(loc="upper right")
+    vp.plot.moments(samples, schedule, x0, ts, axes[1])
     return axes

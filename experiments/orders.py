@@ -4,7 +4,7 @@ import diffrax
 
 import vpsde_jax as vp
 
-NAMES = "Euler ShARK Heun Midpoint Ralston EulerHeun ItoMilstein SEA SRA1 GeneralShARK SlowRK SPaRK"
+NAMES = "Euler EulerHeun ItoMilstein Heun Midpoint Ralston SEA ShARK GeneralShARK SRA1 SlowRK SPaRK"
 
 
 def draw(small):
@@ -14,7 +14,7 @@ def draw(small):
         for solver in solvers
     ]
     axes = vp.plot.subplots(2)
-    axes[0].figure.set_size_inches(12, 6)
+    axes[0].figure.set_size_inches(12, 7)
     return [
         vp.plot.convergence(studies, kind, ax)
         for kind, ax in zip(("strong", "weak"), axes, strict=True)

@@ -10,7 +10,7 @@ def draw(small):
     curves, gaps = axes = vp.plot.subplots(2)
     vp.plot.schedules(
         {"the integral": limit} | {f"N = {n}": tables[n] for n in sizes[:2]}, "log_snr", curves
-    )
+    ).set_title(f"{limit}, to t = 1", fontsize="medium")
     found = [vp.ddpm.gap(table, limit) for table in tables.values()]
     labels = {
         "absolute": "absolute",
@@ -20,5 +20,6 @@ def draw(small):
     for name, label in labels.items():
         gaps.loglog(sizes, [getattr(gap, name).value for gap in found], "o-", label=label)
     gaps.set(xlabel="entries, N", ylabel="largest gap")
-    gaps.legend()
+    gaps.set_title("Its Riemann tables against the integral", fontsize="medium")
+    vp.plot.legend(gaps)
     return axes

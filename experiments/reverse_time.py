@@ -14,8 +14,10 @@ def ddim(fixed_stride):
     def sample(model, x, steps):
         ks = np.round(np.linspace(1000, 0, steps + 1)).astype(int) - 1
         for k, next_k in zip(ks[:-1], ks[1:], strict=True):
-            a = alpha_bar[max(k - 1000 // steps, -1) if fixed_stride else next_k]
-            x = a**0.5 * model.x0(x, k) + (1 - a) ** 0.5 * model.noise(x, k)
+            a, b = alpha_bar[k], alpha_bar[max(k - 1000 // steps, -1) if fixed_stride else next_k]
+            noise = model.noise(x, k)
+            x0 = (x - (1 - a) ** 0.5 * noise) / a**0.5
+            x = b**0.5 * x0 + (1 - b) ** 0.5 * noise
         return x
 
     return sample
@@ -33,13 +35,15 @@ def draw(small):
     density.hist(np.ravel(x), 80, density=True, color="0.8", label="reverse.sample")
     density.plot(line, np.exp(data.log_prob(line)), label="the data")
     density.set(xlabel="x", ylabel="density")
-    density.legend()
+    density.set_title(f"{schedule}, to t = 0", fontsize="medium")
+    vp.plot.legend(density)
 
     steps = [50, 100, 125, 143, 167, 200, 201, 250, 251, 300, 333, 334, 400, 500][
         : 2 if small else None
     ]
+    table = vp.Discrete(BETAS)
     for label, fixed in (("DDIM, fixed stride", True), ("DDIM, to the next timestep", False)):
-        report = vp.verify.sampler(ddim(fixed), vp.Discrete(BETAS), key=start_key, steps=steps)
+        report = vp.verify.sampler(ddim(fixed), table, key=start_key, steps=steps)
         errors.semilogy(
             steps,
             [row["mean_error"] for row in report.rows],
@@ -48,5 +52,6 @@ def draw(small):
             label=label,
         )
     errors.set(xlabel="steps", ylabel="distance from the exact flow, in σ")
-    errors.legend(loc="lower left", fontsize="small")
+    errors.set_title(f"{table}, to t = 0", fontsize="medium")
+    vp.plot.legend(errors)
     return axes

@@ -21,7 +21,9 @@ def draw(small):
             samples[:, index], x, density=True, histtype="step", label=f"t = {ts[index]:g}"
         )
     density.plot(x, stats.norm.pdf(x), "k:", label="N(0, 1)")
-    density.set(xlabel="x", ylabel="density", title="The data becomes N(0, 1)")
-    density.legend(loc="upper right", fontsize="small")
-    vp.plot.moments(samples, schedule, data, ts, moments).set_title("Its variance stays 1")
+    density.set(xlabel="x", ylabel="density")
+    density.set_title("The data becomes N(0, 1)", fontsize="medium")
+    vp.plot.legend(density)
+    moments.set_title("Its variance stays 1")
+    vp.plot.moments(samples, schedule, data, ts, moments)
     return axes
