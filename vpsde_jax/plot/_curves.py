@@ -48,15 +48,15 @@ def tell_apart(ax: "Axes", lines: Sequence["Line2D"]) -> None:
             groups.append([line])
         else:
             group.append(line)
-    for group in groups:
+    for group in (group for group in groups if len(group) > 1):
         for rank, line in enumerate(group):
             if rank:
                 # Each line's dashes are shorter than those beneath it, so all of them show.
                 line.set_linestyle((0, (_STRIPE * (len(group) - rank), _STRIPE * rank)))
             shared = np.any([_touching(ax, line, each) for each in group if each is not line], 0)
-            if shared.sum() >= 2 * len(group):
-                turns = np.arange(len(shared)) % len(group) == rank
-                line.set_markevery(np.flatnonzero(turns | ~shared).tolist())
+            marked = ~shared | (np.arange(len(shared)) % len(group) == rank)
+            if np.isfinite(_points(ax, line)[marked]).all(axis=1).any():
+                line.set_markevery(np.flatnonzero(marked).tolist())
             else:
                 # With too few points to share out, the markers nest.
                 line.set_markersize(line.get_markersize() + _NESTING * rank)
