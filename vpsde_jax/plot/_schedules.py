@@ -56,6 +56,7 @@ def schedules(
     if max(ends) > TOWERING * min(ends):
         # On a linear axis, the short schedules would be squeezed into a vertical line.
         ax.set_xscale("symlog", linthresh=min(ends))
+        ax.set_xlim(-0.05 * min(ends), 1.1 * max(ends))
         show_ticks(ax.xaxis)
     ax.set(xlabel="t", ylabel=_SYMBOLS[quantity])
     tell_apart(ax, lines)
