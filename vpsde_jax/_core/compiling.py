@@ -8,8 +8,8 @@ from typing import Any, Self, TypeVar
 import equinox as eqx
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
-from .inputs import is_traced
 from .meshes import with_shardings_hidden
 from .workarounds import new_view
 
@@ -19,6 +19,9 @@ _ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
 # How many compilations a function keeps. One of a user's code takes about 10 MB, and a loop can
 # make any number of them.
 _KEPT, _KEPT_OF_USER_CODE = 1024, 16
+
+with jax.core.eval_context():
+    _NOT_TRACING = get_opaque_trace_state()
 
 
 class UserCode(eqx.Module):
@@ -70,12 +73,17 @@ def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., R
         static: Any = tuple(None if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
         arrays = (new_view(leaf) for leaf in leaves if isinstance(leaf, _ARRAYS))
         cache = theirs if has_user_code else ours
-        jitted = cache(structure, static, has_user_code, bool(options) and not is_traced(leaves))
+        jitted = cache(structure, static, has_user_code, bool(options) and not _is_tracing())
         # A caller who steps through their own code should not wait for ours op by op.
         with jax.disable_jit(False):
             return jitted(*arrays)
 
     return call
+
+
+def _is_tracing() -> bool:
+    """True under jit, vmap or grad, even if all of the arguments are constants there."""
+    return get_opaque_trace_state() != _NOT_TRACING
 
 
 def _is_user_code(node: Any) -> bool:

@@ -23,7 +23,7 @@ from .._core.numerics import nan_unless
 from .._core.tuning import compiled_kernel
 from .._noise.keys import PathKeys
 from .._schedules.base import Schedule, as_save_times
-from .._schedules.time_grid import StepsLike, as_steps
+from .._schedules.time_grid import StepsLike, as_steps, is_grid
 from .._stepping.grid import make_grid
 from .._stepping.resolution import require_resolved, unresolved
 from .._stepping.scheme import make_scheme, require_law
@@ -32,6 +32,10 @@ from .._stepping.stability import blow_up_error
 from .._stepping.table import StepTable
 from .devices import call_on_devices, on_each_device
 from .sensitivity import run_differentiably
+
+# A run this short takes about a millisecond. It is started without waiting to hear that its input
+# is sound, which would add a tenth of that.
+_FEW_DRAWS = 2**22
 
 
 class Plan(NamedTuple):
@@ -42,6 +46,22 @@ class Plan(NamedTuple):
     # One start for all paths gives their means. With a start for each, these are those from 0.
     means: Float[Array, "times *shape"]
     starts: Float[Array, "paths *shape"] | None
+
+
+class _Problem(NamedTuple):
+    """A simulation's input, as far as it can be checked without running anything."""
+
+    schedule: Schedule
+    stepper: Stepper
+    x0: Array
+    ts: Array
+    steps: Any
+    from_rows: bool
+    stable_only: bool
+
+    def draws(self, paths: int) -> int:
+        steps = len(self.steps) if is_grid(self.steps) else self.steps
+        return (steps + len(self.ts)) * self.x0.size * (1 if self.from_rows else paths)
 
 
 def simulate(
@@ -55,15 +75,32 @@ def simulate(
     solver: Solver = diffrax.Euler(),
     devices: Sequence[Any] | None = None,
 ) -> Float[Array, "paths times *shape"]:
-    """Independent paths, saved at `ts`: `paths` of them from `x0`, or else one from each row of it.
+    """Many independent paths of the forward process.
 
-    Row i is `solve_path` with `jax.random.split(key, paths)[i]`, to rounding. `steps` is a number
-    of equal steps, or the times to step to. Given `devices`, such as `jax.devices()`, the same
-    paths come back sharded over them.
+    Path i is `solve_path` with `jax.random.split(key, paths)[i]`, to rounding.
+
+    Args:
+        schedule: The process.
+        x0: The start of every path, of any shape. Without `paths`, a data set with one start in
+            each row. Its type sets the precision.
+        ts: The times at which to save, in increasing order. The last is the end of the run.
+        key: One JAX key.
+        paths: How many paths to run from `x0`.
+        steps: A number of equal steps, or the times to step to. A save time splits its step.
+        solver: A one-step diffrax solver whose step is affine, or `Exact()`.
+        devices: Devices, such as `jax.devices()`, over which to shard the same paths.
+
+    Returns:
+        The states, of shape `(paths, len(ts), *shape)`, where `shape` is that of one start.
     """
     key = as_key(key)
-    plan = prepare(schedule, x0, ts, steps, solver, from_rows=paths is None)
-    return run_plan(plan, key, paths if plan.starts is None else len(plan.starts), devices)
+    problem = _as_problem(schedule, x0, ts, steps, solver, from_rows=paths is None)
+    paths = as_count(len(problem.x0) if paths is None else paths, "paths", MAX_PATHS)
+    if devices is None and problem.draws(paths) <= _FEW_DRAWS:
+        states, sound = _plan_and_run(problem, key, paths)
+        if is_traced(sound) or sound:
+            return states
+    return run_plan(_checked_plan(problem), key, paths, devices)
 
 
 def run_plan(
@@ -98,6 +135,18 @@ def prepare(
     stable_only: bool = True,
 ) -> Plan:
     """Check a simulation's input, and work out all that does not depend on the key."""
+    return _checked_plan(_as_problem(schedule, x0, ts, steps, solver, from_rows, stable_only))
+
+
+def _as_problem(
+    schedule: Schedule,
+    x0: Numbers,
+    ts: Numbers,
+    steps: StepsLike,
+    solver: Solver,
+    from_rows: bool,
+    stable_only: bool = True,
+) -> _Problem:
     x0 = as_state(x0)
     ts = as_save_times(schedule, ts, x0.dtype)
     if from_rows and not x0.ndim:
@@ -105,9 +154,14 @@ def prepare(
     shape = x0.shape[1:] if from_rows else x0.shape
     require_memory((len(ts), *shape), x0.dtype, "Save fewer times.")
     stepper, steps = as_one_step_stepper(solver, shape), as_steps(schedule, steps, ts, x0.dtype)
-    plan, flags = _prepare(schedule, stepper, x0, ts, steps, from_rows, stable_only)
-    if not is_traced(flags):
-        steppable, affine, stable, resolved = np.asarray(flags)
+    return _Problem(schedule, stepper, x0, ts, steps, from_rows, stable_only)
+
+
+def _checked_plan(problem: _Problem) -> Plan:
+    schedule, stepper, x0, ts, steps, from_rows, _ = problem
+    plan, checks = _plan(problem)
+    if not is_traced(checks):
+        steppable, affine, stable, resolved = np.asarray(checks)
         require_law(schedule, stepper, ts, steppable, affine)
         if not stable:
             raise blow_up_error(schedule, stepper.name, float(ts[-1]), steps)
@@ -117,23 +171,24 @@ def prepare(
 
 
 @compiled
-def _prepare(
-    schedule: Schedule,
-    stepper: Stepper,
-    x0: Array,
-    ts: Array,
-    steps: StepsLike,
-    from_rows: bool,
-    stable_only: bool,
-) -> tuple[Plan, Bool[Array, "4"]]:
+def _plan(problem: _Problem) -> tuple[Plan, Bool[Array, "4"]]:
+    """The plan without its starts, which would be copied, and the checks that it passed."""
+    schedule, stepper, x0, ts, steps, from_rows, stable_only = problem
     scheme = make_scheme(schedule, stepper, ts, make_grid(ts, steps), x0)
     magnitude = jnp.abs(scheme.laws.factor) * jnp.max(jnp.abs(x0))
     resolved = ~unresolved(magnitude, scheme.laws.std, x0.dtype).any()
     stable = scheme.stable | (not stable_only)
     start = jnp.zeros(x0.shape[1:], x0.dtype) if from_rows else x0
     means = nan_unless(stable & resolved, scheme.law(start).mean)
-    flags = jnp.stack([scheme.steppable, scheme.affine, stable, resolved])
-    return Plan(scheme.table, scheme.laws, means, None), flags
+    checks = jnp.stack([scheme.steppable, scheme.affine, stable, resolved])
+    return Plan(scheme.table, scheme.laws, means, None), checks
+
+
+@compiled_kernel
+def _plan_and_run(problem: _Problem, key: PRNGKeyArray, paths: int) -> tuple[Array, Array]:
+    plan, checks = _plan(problem)
+    starts = problem.x0 if problem.from_rows else None
+    return run_plan(plan._replace(starts=starts), key, paths), checks.all()
 
 
 @compiled_kernel

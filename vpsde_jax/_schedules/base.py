@@ -412,15 +412,19 @@ def as_variance_preserving(schedule: Any, who: str) -> Schedule:
 
 def as_save_times(schedule: Schedule, ts: Numbers, dtype: Any, name: str = "ts") -> Any:
     """A sorted, non-empty vector of times in the schedule's range."""
-    times = as_schedule(schedule).checked_times(ts, name, dtype)
+    # Equinox takes longer to bind a method than this one takes to run.
+    times = Schedule.checked_times(as_schedule(schedule), ts, name, dtype)
     if times.ndim != 1 or times.size == 0:
         raise ValueError(
             f"{name} must be a non-empty list of times, such as [0.5, 1.0], not of shape "
             f"{times.shape}."
         )
-    if not is_traced(times) and (falls := np.diff(np.asarray(times)) < 0).any():
+    if is_traced(times):
+        return times
+    host = np.asarray(times)
+    if (falls := host[1:] < host[:-1]).any():
         (index,) = first_index(falls)
-        earlier, later = np.asarray(times)[index : index + 2]
+        earlier, later = host[index : index + 2]
         raise ValueError(
             f"{name} must be sorted in increasing order: {earlier:g} precedes {later:g}."
         )

@@ -87,6 +87,10 @@ class Stepper(eqx.Module):
         return make_terms(control)
 
 
+# The usual solvers skip the checks, which take a third as long as a small simulation.
+_WITHOUT_OPTIONS = {kind: Stepper(kind()) for kind in (diffrax.Euler, diffrax.Heun, Exact)}
+
+
 class CustomStepper(Stepper, UserCode):
     """A solver with a step of its own, of which nothing is assumed."""
 
@@ -138,6 +142,8 @@ def as_fixed_stepper(solver: Any, shape: tuple[int, ...], noisy: bool = True) ->
 
 def as_one_step_stepper(solver: Any, shape: tuple[int, ...]) -> Stepper:
     """Also refuse a solver whose step is known not to depend on the state and the noise alone."""
+    if type(solver) in _WITHOUT_OPTIONS and not any(vars(solver).values()):
+        return _WITHOUT_OPTIONS[type(solver)]
     if isinstance(solver, _STATEFUL):
         raise ValueError(
             f"{name_of(solver)} carries state from step to step, so it has no table of independent "
