@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, Integer, UInt32
 
 from .meshes import varying_axes, varying_like
 
@@ -74,13 +74,14 @@ def drawn_once(
     return draw
 
 
-def kept_apart(values: Result, number: UInt32[Array, ""]) -> Result:
-    """The values, stored before they are used. `number` is any that is known only at run time.
+def kept_apart(values: Result, number: Integer[Array, ""]) -> Result:
+    """The values, stored before they are used. `number` should be known only at run time.
 
-    JAX 0.10 fuses across an optimization_barrier on a CPU, but not across a branch.
+    XLA:CPU may fuse across an optimization_barrier, but not across a branch that is always taken.
     """
+    values = lax.optimization_barrier(values)
     if jax.default_backend() != "cpu":
-        return lax.optimization_barrier(values)
+        return values
     zeros = functools.partial(jax.tree.map, jnp.zeros_like)
     return lax.cond((number | 1) != 0, lambda same: same, zeros, values)
 

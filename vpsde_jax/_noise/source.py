@@ -13,6 +13,7 @@ from jaxtyping import Array, Complex, Float, Int, UInt32
 
 from .._core.compiling import numpy_promotion
 from .._core.tuning import LANE_WIDTH
+from .._core.workarounds import kept_apart
 from .box_muller import box_muller
 from .philox import Words, philox
 
@@ -130,9 +131,9 @@ def standard_normal(
 
     @numpy_promotion()
     def draw(keys: UInt32[Array, "*keys words"], number: Int[Array, ""]) -> Float[Array, "..."]:
-        # The barrier stops XLA from redoing the work in the caller's layout.
         source = NoiseSource.of(jnp.unstack(keys, axis=-1), size)
-        lanes = lax.optimization_barrier(source.draw(stream, number, dtype))
+        # Otherwise XLA would do the work in the caller's layout.
+        lanes = kept_apart(source.draw(stream, number, dtype), number)
         return from_lanes(lanes, keys[..., 0].size * size).reshape(keys.shape[:-1] + shape)
 
     batchable = jax.custom_batching.custom_vmap(draw)
