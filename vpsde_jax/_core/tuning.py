@@ -14,9 +14,8 @@ LANE_WIDTH = 64  # Lanes in a row.
 # Nanoseconds for a step of one lane, on a CPU with AVX-512: by the rows in a turn, for one thread,
 _DRAW_COSTS = {4: 0.44, 8: 0.39, 12: 0.34, 16: 0.33}
 _DRAW_AHEAD_COST = 0.55  # and with the normals drawn ahead, which is always work for two.
-_THREADED_LANES = 12_000  # XLA gives a turn with fewer to one thread.
-# With fewer, a turn of one row is mostly overhead. Near a power of two, transposing is slow.
-_FEWEST_LANES = 576
+_THREADED_DRAWS = 2**18  # XLA gives a turn with fewer to one thread.
+_FEWEST_LANES = 576  # With fewer, a turn of one row is mostly overhead.
 
 
 def _on_cpu() -> bool:
@@ -79,8 +78,10 @@ def _rows_per_turn(rows: int, times: int, lanes: int) -> int:
         return 2 ** int(math.log2(most))
     # A small job would not repay the time that a wide turn takes to compile.
     widths = _DRAW_COSTS if rows * lanes > 2**18 else [BLOCK]
-    threads = 2 if lanes >= _THREADED_LANES else 1
-    costs = {w: _DRAW_COSTS[w] * w * _turns(rows, times, w) / threads for w in widths}
+    costs = {}
+    for width in widths:
+        threads = 2 if width * lanes >= _THREADED_DRAWS else 1
+        costs[width] = _DRAW_COSTS[width] * width * _turns(rows, times, width) / threads
     costs[1] = _DRAW_AHEAD_COST * steps
     return min(costs, key=costs.__getitem__)
 

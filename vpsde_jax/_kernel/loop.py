@@ -52,16 +52,17 @@ def run_table(
 def _run_from_zero(
     turns: Turns, source: NoiseSource, times: int, division: Division
 ) -> Float[Array, "times *lanes"]:
-    lanes, dtype = source.coordinates.shape, turns.coefficients.dtype
-    x = varying_like(jnp.zeros(lanes, dtype), turns, source)
-    start = (x, empty_beside((times, *lanes), dtype, turns, source))
+    (rows, width), dtype = source.coordinates.shape, turns.coefficients.dtype
+    x = varying_like(jnp.zeros((rows, width), dtype), turns, source)
+    # Saves that lie a power of two apart compete for the cache when they are transposed.
+    saved = empty_beside((times, rows | 1 if times > 1 else rows, width), dtype, turns, source)
     if division.width > 1:
         run = functools.partial(_turn_drawing_as_it_goes, source)
     else:
         run = functools.partial(_turns_drawing_ahead, source)
         turns = jax.tree.map(lambda x: x.reshape(-1, division.ahead // 2, 2, *x.shape[1:]), turns)
-    (_, saved), _ = lax.scan(lambda state, some: (run(state, some), None), start, turns)
-    return saved
+    (_, saved), _ = lax.scan(lambda state, some: (run(state, some), None), (x, saved), turns)
+    return saved[:, :rows]
 
 
 def _take_turn(state: State, turn: Turns, normals: Sequence[Sequence[Lanes]]) -> State:

@@ -22,6 +22,7 @@ from .._noise.keys import PathKeys
 from .._noise.source import NoiseSource, to_lanes
 from .._stepping.table import StepTable
 from .loop import run_table
+from .turns import next_saves
 
 run_differentiably = jax.custom_jvp(run_table, nondiff_argnums=(3,))
 
@@ -112,7 +113,7 @@ def _correlations(
     """The transpose of `_weighted_noise`: Σ zₖ·(the cotangent at the next save), over the lanes."""
     (streams, rows), (paths, times, size), dtype = shape, cotangents.shape, cotangents.dtype
     numbers = jnp.arange(-(-rows // 2), dtype=jnp.int32)
-    places = jnp.searchsorted(saves, jnp.stack([2 * numbers, 2 * numbers + 1])).clip(max=times - 1)
+    places = next_saves(saves, 2 * len(numbers)).reshape(-1, 2).T
     width = lanes_per_sum(rows)
     source = NoiseSource.of(keys.take(paths), size, width)
     cotangents = to_lanes(cotangents.swapaxes(0, 1).reshape(times, -1), width).swapaxes(0, 1)

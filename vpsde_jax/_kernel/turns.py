@@ -7,7 +7,7 @@ save times would wait for the host at each turn.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from .._stepping.table import StepTable
 
@@ -27,17 +27,27 @@ class Turns(NamedTuple):
     @classmethod
     def of(cls, table: StepTable, width: int, count: int) -> "Turns":
         """`count` turns. Those beyond the last save do nothing."""
-        times = len(table.saves)
         turns = jnp.arange(count, dtype=jnp.int32)
-        repeats = jnp.arange(times, dtype=jnp.int32) if width > 1 else jnp.zeros(times, jnp.int32)
-        places = jnp.minimum(jnp.searchsorted(table.saves // width + repeats, turns), times - 1)
-        groups = turns - repeats[places]
-        rows = groups[:, None] * width + jnp.arange(width, dtype=jnp.int32)
-        inside = (rows >= table.firsts[places, None]) & (rows <= table.saves[places, None])
         coefficients = jnp.concatenate([table.growth[None], table.noise]).T
+        if width == 1:
+            groups, places = turns, next_saves(table.saves, count)
+            inside = turns[:, None] <= table.saves[-1]
+            coefficients = jnp.pad(coefficients, ((0, count - len(coefficients)), (0, 0)))[:, None]
+        else:
+            ends = table.saves // width + jnp.arange(len(table.saves), dtype=jnp.int32)
+            places = next_saves(ends, count)
+            groups = turns - places
+            rows = groups[:, None] * width + jnp.arange(width, dtype=jnp.int32)
+            inside = (rows >= table.firsts[places, None]) & (rows <= table.saves[places, None])
+            coefficients = coefficients.at[rows].get(mode="clip")
         return cls(
             groups.astype(jnp.uint32),
-            jnp.where(inside[..., None], coefficients[jnp.where(inside, rows, 0)], 0),
+            jnp.where(inside[..., None], coefficients, 0),
             places.astype(jnp.uint32),
             inside.any(axis=1),
         )
+
+
+def next_saves(saves: Int[Array, " times"], count: int) -> Int[Array, " count"]:
+    """For each number below `count`, the place of the first save not before it, or of the last."""
+    return jnp.cumsum(jnp.zeros(count, jnp.int32).at[saves[:-1] + 1].add(1, mode="drop"))
