@@ -34,6 +34,18 @@ def plain_scan(key, x0, beta_max, *, paths, steps, saves, remat=False):
     return states[:, : flat.size].reshape(saves, paths, *x0.shape).swapaxes(0, 1)
 
 
+def levels(t):
+    """α and σ, in NumPy."""
+    gamma = 0.05 * t + 4.975 * t**2
+    return np.exp(-gamma), np.sqrt(-np.expm1(-2 * gamma))
+
+
+def noised_batch(key, batch, t):
+    gamma = (0.05 * t + 4.975 * t**2)[:, None, None, None]
+    noise = jax.random.normal(key, batch.shape)
+    return jnp.exp(-gamma) * batch + jnp.sqrt(-jnp.expm1(-2 * gamma)) * noise
+
+
 def diffrax_solve(path, x0, beta_max, steps, saves, solver, adjoint):
     def diffusion(t, x, _):
         return lineax.DiagonalLinearOperator(jnp.full(x.shape, jnp.sqrt(beta(t, beta_max))))
