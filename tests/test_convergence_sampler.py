@@ -106,6 +106,15 @@ def test_a_stochastic_samplers_intervals_hold_its_true_errors(key):
     json.dumps(study.to_dict(), allow_nan=False)
 
 
+def test_a_sampler_that_fails_on_a_point_is_still_studied():
+    def sample(model, x, steps):
+        assert len(model.mixture.weights) > 1
+        return ddim()(model, x, steps)
+
+    study = vp.convergence.sampler(sample, TABLE, [50, 100, 200])
+    assert abs(study.strong_order - 1) < 0.1
+
+
 def test_a_sampler_with_the_wrong_limit_has_no_order():
     study = vp.convergence.sampler(euler(score=0.55, noise=0), LINEAR, STEPS)
     assert study.strong.status == "not yet asymptotic"

@@ -14,7 +14,7 @@ from .._laws.mixture import Mixture
 from .._sampler_runs.accuracy import Gauge, Measurement
 from .._sampler_runs.data import as_data, as_paths
 from .._sampler_runs.evidence import DEFAULT_PATHS, Critical, Evidence
-from .._sampler_runs.runner import Sampler, make_runner
+from .._sampler_runs.runner import Refusal, Sampler, make_runner
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
 from ._further_runs import order_from_further_runs
@@ -68,7 +68,12 @@ def sampler(
             "An order needs at least two step counts, such as [16, 32], or two arrays of times."
         )
     evidence = Evidence(runner, data, paths, _CRITICAL)
-    if (end := _early_end(evidence)) is not None:
+    try:
+        end = _early_end(evidence)
+    except Refusal:
+        # One point is stiff data, on which an implicit solver may fail. A study can do without it.
+        evidence.tracer, end = None, None
+    if end is not None:
         evidence = Evidence(dataclasses.replace(runner, t_end=end), data, paths, _CRITICAL)
     found = [_checked_measurement(evidence, count) for count in counts]
     if evidence.ignores_steps:
