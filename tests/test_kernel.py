@@ -25,7 +25,7 @@ from vpsde_jax._stepping.table import StepTable
 # Saves at the start, side by side, at both ends of a group of rows, and well before the last row.
 ROWS, SAVES, PATHS, SIZE = 43, np.array([0, 5, 6, 15, 16, 29], "i4"), 23, 3
 DIVISIONS = {
-    "drawing ahead": tuning.Division(tile=7, width=1, turns=50, ahead=10),
+    "drawing ahead": tuning.Division(tile=7, width=1, turns=48, ahead=12),
     "narrow turns": tuning.Division(tile=PATHS, width=4, turns=11 + 5),
     "wide turns": tuning.Division(tile=22, width=16, turns=3 + 5),
 }
@@ -107,7 +107,7 @@ def test_a_division_covers_the_table(paths, size, steps, times):
     tile, width, turns, ahead = tuning.divide_work(paths, size, steps + times, times)
     assert 1 <= tile <= paths
     assert turns * width >= steps + times
-    assert width % tuning.BLOCK == 0 if width > 1 else turns % ahead == ahead % 2 == 0
+    assert width % tuning.BLOCK == 0 if width > 1 else turns % ahead == ahead % tuning.BLOCK == 0
 
 
 def test_keys_are_those_of_split(key):

@@ -46,7 +46,7 @@ def divide_work(paths: int, size: int, rows: int, times: int) -> Division:
         # The normals and the saves should stay in the cache until they are used.
         tile = _equal_tile(paths, max(_FEWEST_LANES, stored // 2 // steps) // size)
     rounds = -(-steps * tile * size // stored)
-    ahead = 2 * -(-steps // (2 * rounds))
+    ahead = BLOCK * -(-steps // (BLOCK * rounds))
     return Division(tile, 1, rows + -rows % ahead, ahead)
 
 
@@ -88,7 +88,7 @@ def _rows_per_turn(rows: int, times: int, lanes: int) -> int:
 
 def lanes_per_sum(rows: int) -> int:
     """How many lanes a gradient adds at once to its sums, of which it keeps one for each row."""
-    vectors = (2**17 if _on_cpu() else 2**26) // rows // 16
+    vectors = (2**18 if _on_cpu() else 2**26) // rows // 16
     return 16 * max(vectors, 1)
 
 

@@ -90,8 +90,8 @@ def _turn_drawing_as_it_goes(source: NoiseSource, state: State, turn: Turns) -> 
 
     @numpy_promotion()
     def in_pairs(source: NoiseSource, group: UInt32[Array, ""]) -> list[Complex[Array, "..."]]:
-        numbers = group * (width // 2) + jnp.arange(width // 2, dtype=jnp.uint32)
-        return [source.pairs(stream, numbers, dtype) for stream in range(columns - 1)]
+        numbers = group * (width // BLOCK) + jnp.arange(width // BLOCK, dtype=jnp.uint32)
+        return _stored_pairs(source, numbers, turn)
 
     def unpaired(streams: list[Complex[Array, "..."]]) -> list[list[Lanes]]:
         return [[part for pair in pairs for part in (pair.real, pair.imag)] for pairs in streams]
@@ -102,7 +102,6 @@ def _turn_drawing_as_it_goes(source: NoiseSource, state: State, turn: Turns) -> 
 
 def _turns_drawing_ahead(source: NoiseSource, state: State, turns: Turns) -> State:
     """For turns of one step, which come in twos. Each would use one normal of a block."""
-    columns, dtype = turns.coefficients.shape[-1], turns.coefficients.dtype
 
     def take_two(state: State, inputs: tuple[Turns, list[Array]]) -> tuple[State, None]:
         two, pairs = inputs
@@ -111,9 +110,17 @@ def _turns_drawing_ahead(source: NoiseSource, state: State, turns: Turns) -> Sta
         return _take_turn(state, second, [[pair.imag] for pair in pairs]), None
 
     def take_all(state: State) -> State:
-        numbers = turns.group[:, 0] // 2
-        pairs = [source.pairs(stream, numbers, dtype) for stream in range(columns - 1)]
+        pairs = _stored_pairs(source, turns.group[:: BLOCK // 2, 0] // BLOCK, turns)
         return lax.scan(take_two, state, (turns, pairs))[0]
 
     # The table has a spare row for each save, in case it splits a step. That may be half of it.
     return lax.cond(turns.used[0, 0], take_all, lambda state: state, state)
+
+
+def _stored_pairs(
+    source: NoiseSource, blocks: UInt32[Array, " n"], turns: Turns
+) -> list[Complex[Array, "2*n *lanes"]]:
+    """For each of the turns' streams, the draws of the blocks, in order and two to a number."""
+    streams, dtype = turns.coefficients.shape[-1] - 1, turns.coefficients.dtype
+    halves = [source.pairs(stream, blocks, dtype) for stream in range(streams)]
+    return [lax.collapse(jnp.stack(pairs, axis=1), 0, 2) for pairs in halves]

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from .._core.affine import AffineMap
 from .._core.compiling import numpy_promotion
 from .._core.meshes import varying_like
-from .._core.tuning import lanes_per_sum
+from .._core.tuning import BLOCK, lanes_per_sum
 from .._core.workarounds import with_transpose
 from .._noise.keys import PathKeys
 from .._noise.source import NoiseSource, to_lanes
@@ -112,23 +112,27 @@ def _correlations(
 ) -> Float[Array, "streams rows"]:
     """The transpose of `_weighted_noise`: Σ zₖ·(the cotangent at the next save), over the lanes."""
     (streams, rows), (paths, times, size), dtype = shape, cotangents.shape, cotangents.dtype
-    numbers = jnp.arange(-(-rows // 2), dtype=jnp.int32)
-    places = next_saves(saves, 2 * len(numbers)).reshape(-1, 2).T
+    blocks = jnp.arange(-(-rows // BLOCK), dtype=jnp.int32)
+    places = next_saves(saves, BLOCK * len(blocks)).reshape(-1, 2, 2)
     width = lanes_per_sum(rows)
     source = NoiseSource.of(keys.take(paths), size, width)
     cotangents = to_lanes(cotangents.swapaxes(0, 1).reshape(times, -1), width).swapaxes(0, 1)
 
-    def add_lanes(sums: list[Array], lanes: tuple[NoiseSource, Array]) -> tuple[list[Array], None]:
-        source, cotangents = jax.tree.map(lambda row: row[None], lanes[0]), lanes[1]
-        even, odd = (
-            cotangents.at[place].get(mode="promise_in_bounds")[:, None] for place in places
-        )
-        pairs = [source.pairs(stream, numbers, dtype) for stream in range(streams)]
-        terms = [lax.complex(pair.real * even, pair.imag * odd) for pair in pairs]
+    def add_row(sums: list[Array], row: Any) -> tuple[list[Array], None]:
+        source, cotangents = jax.tree.map(lambda lanes: lanes[..., None, :], row)
+        terms = []
+        for stream in range(streams):
+            for half, pairs in enumerate(source.pairs(stream, blocks, dtype)):
+                even, odd = (
+                    cotangents.at[place].get(mode="promise_in_bounds")
+                    for place in places[:, half].T
+                )
+                terms.append(lax.complex(pairs.real * even, pairs.imag * odd))
         return jax.tree.map(jnp.add, sums, terms), None
 
-    zeros = jnp.zeros((len(numbers), 1, cotangents.shape[-1]), dtype)
-    start = [varying_like(lax.complex(zeros, zeros), source, cotangents, saves)] * streams
-    sums = jnp.stack(lax.scan(add_lanes, start, (source, cotangents))[0]).sum(axis=(2, 3))
-    by_row = jnp.stack([sums.real, sums.imag], axis=-1).reshape(streams, -1)[:, :rows]
+    zeros = jnp.zeros((len(blocks), 1, cotangents.shape[-1]), dtype)
+    start = [varying_like(lax.complex(zeros, zeros), source, cotangents, saves)] * (2 * streams)
+    totals = [total.sum(axis=(1, 2)) for total in lax.scan(add_row, start, (source, cotangents))[0]]
+    parts = jnp.stack([part for total in totals for part in (total.real, total.imag)])
+    by_row = parts.reshape(streams, BLOCK, -1).swapaxes(1, 2).reshape(streams, -1)[:, :rows]
     return jnp.where(jnp.arange(rows, dtype=saves.dtype) <= saves[-1], by_row, 0)

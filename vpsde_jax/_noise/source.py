@@ -49,40 +49,34 @@ class NoiseSource(NamedTuple):
         return cls(tuple(lanes), to_lanes(coordinates, width))
 
     def blocks(
-        self, stream: int, numbers: Sequence[Int[Array, ""]], dtype: Any
-    ) -> list[Float[Array, "rows width"]]:
+        self, stream: int, numbers: Sequence[Int[Array, "*n"]], dtype: Any
+    ) -> list[Float[Array, "*n rows width"]]:
         """The `BLOCK` draws from `BLOCK * number` on, for each number.
 
         These are the cheapest draws, if one loop uses them all. XLA cannot store them cheaply.
         """
-        words = self._words(stream, numbers, dtype)
+        words = self._words(stream, [number[..., None, None] for number in numbers], dtype)
         return [
             z for a, b, c, d in words for z in box_muller(a, b, dtype) + box_muller(c, d, dtype)
         ]
 
     def pairs(
-        self, stream: int, number: Int[Array, "*n"], dtype: Any
-    ) -> Complex[Array, "*n rows width"]:
-        """Draw `2 * number` and the next, as the parts of a complex number.
+        self, stream: int, blocks: Int[Array, " n"], dtype: Any
+    ) -> list[Complex[Array, "n rows width"]]:
+        """The first two draws of each block, then its last two, as the parts of complex numbers.
 
         A loop of XLA:CPU has one output, so this is how it stores two draws for one Philox call.
         """
-        return lax.complex(*self._pair(stream, number, dtype))
+        a, b, c, d = self.blocks(stream, [blocks], dtype)
+        return [lax.complex(a, b), lax.complex(c, d)]
 
-    def draw(
-        self, stream: int, number: Int[Array, "*n"], dtype: Any
-    ) -> Float[Array, "*n rows width"]:
-        """Single draws, at about three times the cost of those in a block."""
-        is_even = (number[..., None, None] & 1) == 0
-        return jnp.where(is_even, *self._pair(stream, number >> 1, dtype))
-
-    def _pair(self, stream: int, number: Int[Array, "*n"], dtype: Any) -> tuple[Array, Array]:
-        number = number[..., None, None]
-        [(a, b, c, d)] = self._words(stream, [number >> 1], dtype)
+    def draw(self, stream: int, number: Int[Array, ""], dtype: Any) -> Float[Array, "rows width"]:
+        """A single draw, at about three times the cost of one in a block."""
+        [(a, b, c, d)] = self._words(stream, [number >> 2], dtype)
         radial, angular = jax.tree.map(
-            lambda early, late: jnp.where((number & 1) == 0, early, late), (a, b), (c, d)
+            lambda early, late: jnp.where((number & 2) == 0, early, late), (a, b), (c, d)
         )
-        return box_muller(radial, angular, dtype)
+        return jnp.where((number & 1) == 0, *box_muller(radial, angular, dtype))
 
     def _words(self, stream: int, blocks: Sequence[Array], dtype: Any) -> list[list[Words]]:
         """For each block, its four numbers, each as one word or two."""
