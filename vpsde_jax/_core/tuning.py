@@ -88,7 +88,7 @@ def _rows_per_turn(rows: int, times: int, lanes: int) -> int:
 
 def lanes_per_sum(rows: int) -> int:
     """How many lanes a gradient adds at once to its sums, of which it keeps one for each row."""
-    vectors = (2**18 if _on_cpu() else 2**26) // rows // 16
+    vectors = (2**19 if _on_cpu() else 2**26) // rows // 16
     return 16 * max(vectors, 1)
 
 
