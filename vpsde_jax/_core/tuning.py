@@ -11,10 +11,12 @@ from .compiling import Result, compiled
 BLOCK = 4  # Consecutive draws that one Philox call yields.
 LANE_WIDTH = 64  # Lanes in a row.
 
-# Nanoseconds for a step of one lane, on a CPU with AVX-512: by the rows in a turn, for one thread,
-_DRAW_COSTS = {4: 0.44, 8: 0.39, 12: 0.34, 16: 0.33}
-_DRAW_AHEAD_COST = 0.55  # and with the normals drawn ahead, which is always work for two.
-_THREADED_DRAWS = 2**18  # XLA gives a turn with fewer to one thread.
+# Nanoseconds for one lane, on a CPU with AVX-512.
+_STEP_COSTS = {4: 0.44, 8: 0.39, 12: 0.34, 16: 0.33}  # For one thread, by the rows in a turn.
+_STEP_DRAWN_AHEAD_COST = 0.55  # Drawing ahead is always work for two threads.
+_WRITE_COST = 0.25  # Of the state, after each turn.
+# XLA gives a turn with fewer draws to one thread.
+_THREADED_DRAWS = 2**18 if jax.__version_info__ >= (0, 12) else 2**14
 _FEWEST_LANES = 576  # With fewer, a turn of one row is mostly overhead.
 
 
@@ -44,7 +46,8 @@ def divide_work(paths: int, size: int, rows: int, times: int) -> Division:
     stored = 2**20 if _on_cpu() else 2**26
     if _on_cpu():
         # The normals and the saves should stay in the cache until they are used.
-        tile = _equal_tile(paths, max(_FEWEST_LANES, stored // 2 // steps) // size)
+        lanes = max(_FEWEST_LANES, min(stored // steps, 2**18 // times))
+        tile = _equal_tile(paths, lanes // size)
     rounds = -(-steps * tile * size // stored)
     ahead = BLOCK * -(-steps // (BLOCK * rounds))
     return Division(tile, 1, rows + -rows % ahead, ahead)
@@ -69,6 +72,7 @@ def _turns(rows: int, times: int, width: int) -> int:
 
 
 def _rows_per_turn(rows: int, times: int, lanes: int) -> int:
+    """The width that should be quickest."""
     steps = rows - times + 1
     if not _on_cpu():
         if steps < 2 * times:
@@ -77,12 +81,14 @@ def _rows_per_turn(rows: int, times: int, lanes: int) -> int:
         most = min(64 if lanes < 2**21 else 16, max(steps / times, BLOCK))
         return 2 ** int(math.log2(most))
     # A small job would not repay the time that a wide turn takes to compile.
-    widths = _DRAW_COSTS if rows * lanes > 2**18 else [BLOCK]
+    widths = _STEP_COSTS if rows * lanes > 2**18 else [BLOCK]
     costs = {}
     for width in widths:
         threads = 2 if width * lanes >= _THREADED_DRAWS else 1
-        costs[width] = _DRAW_COSTS[width] * width * _turns(rows, times, width) / threads
-    costs[1] = _DRAW_AHEAD_COST * steps
+        costs[width] = (_STEP_COSTS[width] * width / threads + _WRITE_COST) * _turns(
+            rows, times, width
+        )
+    costs[1] = _STEP_DRAWN_AHEAD_COST * steps
     return min(costs, key=costs.__getitem__)
 
 
