@@ -36,7 +36,23 @@ def estimate_moments(
     solver: Solver = diffrax.Euler(),
     progress: Progress | None = None,
 ) -> Moments:
-    """The moments of `simulate`'s paths, streamed over every device of every process."""
+    """The moments of `simulate`'s paths, streamed over every device of every process.
+
+    It keeps no paths, so its memory does not grow with their number. It cannot run under `jit`.
+
+    Args:
+        schedule: The process.
+        x0: The start of every path, of any shape. Its type sets the precision of the paths.
+        ts: The times at which to measure, in increasing order.
+        key: One JAX key.
+        paths: How many paths to run, up to 2³² - 1.
+        steps: A number of equal steps, or the times to step to.
+        solver: A one-step diffrax solver whose step is affine, or `Exact()`.
+        progress: Called now and then with the paths done so far and the paths in all.
+
+    Returns:
+        The count, and the mean and variance in float64, of shape `(len(ts), *x0.shape)`.
+    """
     key, paths = as_key(key), as_count(paths, "paths", MAX_PATHS)
     return stream_moments(prepare(schedule, x0, ts, steps, solver), key, paths, progress)
 
