@@ -87,13 +87,13 @@ def kept_apart(values: Result, number: Integer[Array, ""]) -> Result:
 
 
 def with_transpose(
-    linear: Callable[[Any, Array], Array],
-    transpose: Callable[[Any, Array], Array],
-    fixed: Any,
+    linear: Callable[..., Array],
+    transpose: Callable[..., Array],
+    fixed: tuple[Any, ...],
     x: Array,
     like: Array,
 ) -> Array:
-    """`linear(fixed, x)`, which is shaped `like`, and for which reverse mode calls `transpose`.
+    """`linear(*fixed, x)`, which is shaped `like`, and for which reverse mode calls `transpose`.
 
     `linear_call` is meant for this, but has no rule for vmap. A linear solve has every rule, and
     uses its matrix only for derivatives in the matrix itself.
@@ -103,8 +103,8 @@ def with_transpose(
     _, result = lax.custom_linear_solve(
         lambda both: both,
         (x, jnp.full_like(like, x.ravel()[0])),
-        solve=lambda _, both: (jnp.zeros_like(both[0]), linear(fixed, both[0])),
-        transpose_solve=lambda _, both: (transpose(fixed, both[1]), jnp.zeros_like(both[1])),
+        solve=lambda _, both: (jnp.zeros_like(both[0]), linear(*fixed, both[0])),
+        transpose_solve=lambda _, both: (transpose(*fixed, both[1]), jnp.zeros_like(both[1])),
     )
     return result
 

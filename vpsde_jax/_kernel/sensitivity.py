@@ -60,8 +60,8 @@ def _path_tangents(
         (growth_dot, noise_dot),
     )
     sums = with_transpose(
-        lambda fixed, weights: _weighted_noise(*fixed, paths.shape, weights),
-        lambda fixed, cotangents: _correlations(*fixed, table.noise.shape, cotangents),
+        functools.partial(_weighted_noise, paths.shape),
+        functools.partial(_correlations, table.noise.shape),
         (table.saves, keys),
         weights_dot,
         like=paths,
@@ -93,9 +93,9 @@ def _carries_and_weights(
 
 
 def _weighted_noise(
+    shape: tuple[int, ...],
     saves: Int[Array, " times"],
     keys: PathKeys,
-    shape: tuple[int, ...],
     weights: Float[Array, "streams rows"],
 ) -> Float[Array, "paths times size"]:
     """Σ weightₖ·zₖ over the rows since the save before: paths that forget x after each save."""
@@ -105,9 +105,9 @@ def _weighted_noise(
 
 
 def _correlations(
+    shape: tuple[int, ...],
     saves: Int[Array, " times"],
     keys: PathKeys,
-    shape: tuple[int, ...],
     cotangents: Float[Array, "paths times size"],
 ) -> Float[Array, "streams rows"]:
     """The transpose of `_weighted_noise`: Σ zₖ·(the cotangent at the next save), over the lanes."""
