@@ -73,12 +73,12 @@ class UserSchedule(Schedule, UserCode):
         raise NotImplementedError
 
     def require_sound(self) -> None:
-        # This snapshot cannot serve for the check. It is in the caller's precision, since a
-        # function that closes over traced float32 values may not run in float64 at all.
         """Check the function thoroughly, unless it is traced.
 
         :meta private:
         """
+        # This snapshot cannot serve for the check. It is in the caller's precision, since a
+        # function that closes over traced float32 values may not run in float64 at all.
         if is_traced(self) or is_traced(self._with_snapshot()):
             return
         # Leaving the caller's trace lets a schedule that is made inside jit be checked too.

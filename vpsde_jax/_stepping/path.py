@@ -27,7 +27,7 @@ from .solvers import (
     as_fixed_stepper,
     as_stepper,
     levy_area_of,
-    name_of,
+    require_adaptive,
     solver_shape,
 )
 from .stability import blow_up_error
@@ -74,7 +74,7 @@ def solve_path(
         stepper = as_fixed_stepper(solver, solver_shape(x0.shape))
     else:
         stepper = as_stepper(solver, solver_shape(x0.shape))
-        _require_adaptive(solver, stepsize_controller)
+        require_adaptive(solver, stepsize_controller)
     states, flags, scales = _solve_path(
         schedule, x0, ts, as_key(key), steps, stepper, stepsize_controller
     )
@@ -87,20 +87,6 @@ def solve_path(
         if not (steppable and finite):
             raise unsteppable_error(schedule, ts, stepper)
     return states
-
-
-def _require_adaptive(solver: Solver, controller: Any) -> None:
-    if not isinstance(controller, diffrax.AbstractAdaptiveStepSizeController):
-        raise ValueError(
-            "stepsize_controller must be adaptive, such as diffrax.PIDController. For fixed "
-            "steps, leave it out and pass steps."
-        )
-    embedded = getattr(getattr(solver, "tableau", None), "b_error", None) is not None
-    if not (embedded or isinstance(solver, diffrax.AbstractAdaptiveSolver)):
-        raise ValueError(
-            f"{name_of(solver)} has no error estimate for a stepsize_controller to use. Pass "
-            "solver=diffrax.Heun() or diffrax.ShARK()."
-        )
 
 
 @compiled

@@ -153,6 +153,21 @@ def as_one_step_stepper(solver: Any, shape: tuple[int, ...]) -> Stepper:
     return as_fixed_stepper(solver, solver_shape(shape))
 
 
+def require_adaptive(solver: Solver, controller: Any) -> None:
+    """Refuse a controller that is not adaptive, or a solver that gives it no error estimate."""
+    if not isinstance(controller, diffrax.AbstractAdaptiveStepSizeController):
+        raise ValueError(
+            "stepsize_controller must be adaptive, such as diffrax.PIDController. For fixed "
+            "steps, leave it out and pass steps."
+        )
+    embedded = getattr(getattr(solver, "tableau", None), "b_error", None) is not None
+    if not (embedded or isinstance(solver, diffrax.AbstractAdaptiveSolver)):
+        raise ValueError(
+            f"{name_of(solver)} has no error estimate for a stepsize_controller to use. Pass "
+            "solver=diffrax.Heun() or diffrax.ShARK()."
+        )
+
+
 def solver_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """A solver is given a number, or a flat vector."""
     return (math.prod(shape),) if shape else ()

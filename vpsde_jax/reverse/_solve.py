@@ -19,8 +19,15 @@ from .._schedules.time_grid import StepsLike
 from .._stepping.brownian import GridBrownianPath
 from .._stepping.exact import Exact
 from .._stepping.integrate import integrate_on_grid
-from .._stepping.path import _require_adaptive
-from .._stepping.solvers import Solver, Stepper, as_fixed_stepper, as_stepper, levy_area_of, name_of
+from .._stepping.solvers import (
+    Solver,
+    Stepper,
+    as_fixed_stepper,
+    as_stepper,
+    levy_area_of,
+    name_of,
+    require_adaptive,
+)
 from .._stepping.terms import Forward
 from ._adaptive import MAX_ADAPTIVE_STEPS, integrate_adaptively
 from ._grid import Padded, as_rising_steps, clock_grid, covers, padded
@@ -120,7 +127,7 @@ def flow(
         stepper = as_fixed_stepper(solver, x.shape, noisy=False)
     else:
         stepper = as_stepper(solver, x.shape, noisy=False)
-        _require_adaptive(solver, stepsize_controller)
+        require_adaptive(solver, stepsize_controller)
     return _run(schedule, score, x, ends, ts, steps, stepper, controller=stepsize_controller)
 
 
