@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,21 +81,21 @@ def _take_turn(state: State, turn: Turns, normals: Sequence[Sequence[Lanes]]) ->
 
 def _turn_drawing_as_it_goes(source: NoiseSource, state: State, turn: Turns) -> State:
     """For steps that are seldom saved. XLA makes one loop of the turn, and stores no normal."""
-    (width, columns), dtype = turn.coefficients.shape, turn.coefficients.dtype
+    width, streams, dtype = len(turn.coefficients), turn.streams, turn.coefficients.dtype
 
     # A vmap calls these later, outside the call that is being traced.
     @numpy_promotion()
     def in_blocks(source: NoiseSource, group: UInt32[Array, ""]) -> list[list[Lanes]]:
         numbers = [group * (width // BLOCK) + block for block in range(width // BLOCK)]
-        return [source.blocks(stream, numbers, dtype) for stream in range(columns - 1)]
+        return [source.blocks(stream, numbers, dtype) for stream in range(streams)]
 
     @numpy_promotion()
     def in_pairs(source: NoiseSource, group: UInt32[Array, ""]) -> list[Complex[Array, "..."]]:
         numbers = group * (width // BLOCK) + jnp.arange(width // BLOCK, dtype=jnp.uint32)
-        return _stored_pairs(source, numbers, turn)
+        return _stored_pairs(source, streams, numbers, dtype)
 
-    def unpaired(streams: list[Complex[Array, "..."]]) -> list[list[Lanes]]:
-        return [[part for pair in pairs for part in (pair.real, pair.imag)] for pairs in streams]
+    def unpaired(stored: list[Complex[Array, "..."]]) -> list[list[Lanes]]:
+        return [[part for pair in pairs for part in (pair.real, pair.imag)] for pairs in stored]
 
     draw = drawn_once(in_blocks, in_pairs, unpaired)
     return _take_turn(state, turn, draw(source, turn.group, turn.coefficients))
@@ -110,7 +111,8 @@ def _turns_drawing_ahead(source: NoiseSource, state: State, turns: Turns) -> Sta
         return _take_turn(state, second, [[pair.imag] for pair in pairs]), None
 
     def take_all(state: State) -> State:
-        pairs = _stored_pairs(source, turns.group[:: BLOCK // 2, 0] // BLOCK, turns)
+        blocks = turns.group.ravel()[::BLOCK] // BLOCK
+        pairs = _stored_pairs(source, turns.streams, blocks, turns.coefficients.dtype)
         return lax.scan(take_two, state, (turns, pairs))[0]
 
     # The table has a spare row for each save, in case it splits a step. That may be half of it.
@@ -118,9 +120,8 @@ def _turns_drawing_ahead(source: NoiseSource, state: State, turns: Turns) -> Sta
 
 
 def _stored_pairs(
-    source: NoiseSource, blocks: UInt32[Array, " n"], turns: Turns
+    source: NoiseSource, streams: int, blocks: UInt32[Array, " n"], dtype: Any
 ) -> list[Complex[Array, "2*n *lanes"]]:
-    """For each of the turns' streams, the draws of the blocks, in order and two to a number."""
-    streams, dtype = turns.coefficients.shape[-1] - 1, turns.coefficients.dtype
+    """For each stream, the draws of the blocks, in order and two to a number."""
     halves = [source.pairs(stream, blocks, dtype) for stream in range(streams)]
     return [lax.collapse(jnp.stack(pairs, axis=1), 0, 2) for pairs in halves]

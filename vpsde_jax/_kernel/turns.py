@@ -24,6 +24,10 @@ class Turns(NamedTuple):
     place: UInt32[Array, "*turns"]
     used: Bool[Array, "*turns"]
 
+    @property
+    def streams(self) -> int:
+        return self.coefficients.shape[-1] - 1
+
     @classmethod
     def of(cls, table: StepTable, width: int, count: int) -> "Turns":
         """`count` turns. Those beyond the last save do nothing."""
