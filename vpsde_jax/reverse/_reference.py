@@ -10,12 +10,15 @@ from scipy.integrate import DOP853
 from .._core.affine import AffineMap
 from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_state
+from .._core.numerics import nan_unless
 from .._laws.components import Components, denoised
 from .._laws.mixture import Mixture
 from .._schedules.base import Schedule
 
-_TOLERANCE, _LEAST_TOLERANCE = 1e-10, 1e-12
+_TOLERANCE = 1e-10
 _MAX_STEPS = 2**16
+# For up to this many, SciPy's solver finishes long before diffrax's has compiled.
+_FEW_NUMBERS = 10_000
 
 
 def exact_flow(
@@ -47,7 +50,14 @@ def exact_flow(
         alpha, sigma = np.asarray(schedule.alpha(ends)), np.asarray(schedule.sigma(ends))
         start, end = np.hypot(alpha, sigma)
         angles = np.arctan2(sigma, alpha)
-        return end * _follow_velocity(mixture.components, np.asarray(x) / start, angles)
+        follow = _follow_in_scipy if x.size <= _FEW_NUMBERS else _follow_in_diffrax
+        moved = np.asarray(follow(mixture.components, np.asarray(x) / start, angles))
+    if not np.isfinite(moved).all():
+        raise ValueError(
+            "The exact flow cannot be followed from these states. Use a mixture with wider modes, "
+            "or states that are nearer to them."
+        )
+    return end * moved
 
 
 @compiled
@@ -78,27 +88,41 @@ def _match_quantiles(start: Mixture, end: Mixture, x: Float[Array, "n 1"]) -> Fl
     return jax.lax.fori_loop(0, 64, halve, bracket)[0]
 
 
-def _follow_velocity(
+def _follow_in_scipy(
     data: Components, x: Float[np.ndarray, "n d"], angles: Float[np.ndarray, "2"]
 ) -> Float[np.ndarray, "n d"]:
-    """SciPy's solver finishes in a fraction of the time that diffrax's takes to compile."""
-
     def slope(angle: float, flat: np.ndarray) -> np.ndarray:
         return np.asarray(_velocity(data, np.float64(angle), flat.reshape(x.shape))).ravel()
 
     # It bounds the root mean square error, behind which one coordinate's could hide.
-    tolerance = max(_TOLERANCE / np.sqrt(x.size), _LEAST_TOLERANCE)
+    tolerance = _TOLERANCE / np.sqrt(x.size)
     solver = DOP853(slope, angles[0], x.ravel(), angles[1], rtol=tolerance, atol=tolerance)
     for _ in range(_MAX_STEPS):
         solver.step()
         if solver.status != "running":
             break
-    if solver.status != "finished":
-        raise ValueError(
-            "The exact flow cannot be followed from these states. Use a mixture with wider modes, "
-            "or states that are nearer to them."
-        )
-    return solver.y.reshape(x.shape)
+    return np.where(solver.status == "finished", solver.y.reshape(x.shape), np.nan)
+
+
+@compiled
+def _follow_in_diffrax(
+    data: Components, x: Float[Array, "n d"], angles: Float[Array, "2"]
+) -> Float[Array, "n d"]:
+    import diffrax  # Slow to import, and verdicts on samplers do not need it.
+
+    controller = diffrax.PIDController(_TOLERANCE, _TOLERANCE, norm=lambda error: abs(error).max())
+    solution = diffrax.diffeqsolve(
+        diffrax.ODETerm(lambda angle, x, _: _velocity(data, jnp.asarray(angle), x)),
+        diffrax.Dopri8(),
+        t0=angles[0],
+        t1=angles[1],
+        dt0=None,
+        y0=x,
+        stepsize_controller=controller,
+        max_steps=_MAX_STEPS,
+        throw=False,
+    )
+    return nan_unless(diffrax.is_successful(solution.result), solution.ys[0])
 
 
 @compiled
