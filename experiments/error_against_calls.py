@@ -12,16 +12,10 @@ SETTINGS = [(vp.Linear(), "log-snr", 0.001), (vp.EDM(), "karras", 0.002)]
 def draw(small):
     axes = vp.plot.subplots(2)
     for ax, (schedule, spacing, end) in zip(axes, SETTINGS[: 1 if small else None], strict=False):
-        for (name, (sample, calls_per_step)), marker in zip(SAMPLERS.items(), "os^", strict=True):
+        studies = {}
+        for name, (sample, calls_per_step) in SAMPLERS.items():
             counts = [calls // calls_per_step for calls in CALLS[-3 if small else 0 :]]
             grids = [vp.time_grid(schedule, count, spacing, t_min=end) for count in counts]
-            study = vp.convergence.sampler(sample, schedule, grids)
-            label = f"{name}: order {study.strong}"
-            ax.loglog(study.evaluations, study.strong_error, marker=marker, label=label)
-        span = f"t = {schedule.t_max:g} to {study.t:.2g}"
-        ax.set_title(f"{type(schedule).__name__}(), {spacing} grid, {span}", fontsize="medium")
-        ax.set(xlabel="calls of the model", ylabel="distance from the exact flow, in σ")
-        ax.set_xticks(CALLS, map(str, CALLS))
-        ax.set_xticks([], minor=True)
-        ax.legend(loc="lower left", fontsize="small")
+            studies[f"{name}, {spacing} grid"] = vp.convergence.sampler(sample, schedule, grids)
+        vp.plot.convergence(studies, ax=ax)
     return axes
