@@ -15,7 +15,7 @@ Spacing = Literal["uniform", "quadratic", "log-snr", "karras"]
 StepsLike = int | Numbers
 
 # From Karras, Aittala, Aila and Laine (2022): σ/α at the last level before the data, and ρ.
-_LEAST_NOISE, _KARRAS_POWER = 0.002, 7
+LEAST_NOISE, KARRAS_POWER = 0.002, 7
 
 
 def time_grid(
@@ -95,7 +95,7 @@ def _first_noisy_time(schedule: Schedule, start: float, end: float) -> float:
     if schedule.entries is not None and start < 1 / schedule.entries < end:
         return 1 / schedule.entries
     # A short range may never get as far as the usual level.
-    least = min(_LEAST_NOISE, np.exp(-float(schedule.log_snr(end)) / 2) / 10)
+    least = min(LEAST_NOISE, np.exp(-float(schedule.log_snr(end)) / 2) / 10)
     return float(schedule.time_at(-2 * np.log(least))) if least else end
 
 
@@ -108,6 +108,6 @@ def _by_noise(schedule: Schedule, start: float, end: float, steps: int, spacing:
         )
     levels = np.linspace(highest, lowest, steps + 1)
     if spacing == "karras":
-        first, last = np.exp(-log_snrs / (2 * _KARRAS_POWER))
-        levels = -2 * _KARRAS_POWER * np.log(np.linspace(first, last, steps + 1))
+        first, last = np.exp(-log_snrs / (2 * KARRAS_POWER))
+        levels = -2 * KARRAS_POWER * np.log(np.linspace(first, last, steps + 1))
     return np.concatenate([[start], np.asarray(schedule.time_at(levels))[1:-1], [end]])

@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._core.compiling import compiled
 from .._core.inputs import is_traced
 from .._core.numerics import epsilon
 from .._schedules.base import OVERSHOOT, Schedule
-from .._schedules.time_grid import StepsLike, as_steps, is_grid
+from .._schedules.time_grid import KARRAS_POWER, LEAST_NOISE, StepsLike, as_steps, is_grid
 from .._stepping.grid import Grid
 
 # Grids are padded to this many steps, or to a power of 2, so that step counts share a compilation.
@@ -21,6 +23,23 @@ class Padded(NamedTuple):
 
     equal_steps: Int[Any, ""] | None
     times: Float[Any, " capacity+1"]
+
+
+def default_steps(schedule: Schedule, ends: Float[Any, "2"], count: int) -> StepsLike:
+    """Equal steps if the variance is preserved. In EDM, one would span the data's scale."""
+    return count if schedule.preserves_variance else _karras_times(schedule, ends, count)
+
+
+@compiled
+def _karras_times(schedule: Schedule, ends: Float[Array, "2"], count: int) -> Float[Array, " n"]:
+    """Nearly `time_grid`'s, but it can be traced."""
+    schedule, ends = lax.stop_gradient((schedule, jnp.sort(ends)))
+    low, high = jnp.exp(-schedule.log_snr(ends) / 2)
+    low = jnp.where(low > 0, low, jnp.minimum(LEAST_NOISE, high / 10))
+    roots = jnp.linspace(low ** (1 / KARRAS_POWER), high ** (1 / KARRAS_POWER), count + 1)[1:-1]
+    # Rounding may ask for a level just beyond the schedule's range, which has no time.
+    inner = jnp.nan_to_num(schedule.time_at(-2 * KARRAS_POWER * jnp.log(roots)))
+    return jnp.concatenate([ends[:1], lax.cummax(inner).clip(*ends), ends[1:]])
 
 
 def as_rising_steps(schedule: Schedule, steps: StepsLike, ends: Float[Any, "2"]) -> Any:

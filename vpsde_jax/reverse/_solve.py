@@ -30,7 +30,7 @@ from .._stepping.solvers import (
 )
 from .._stepping.terms import Forward
 from ._adaptive import MAX_ADAPTIVE_STEPS, integrate_adaptively
-from ._grid import Padded, as_rising_steps, clock_grid, covers, padded
+from ._grid import Padded, as_rising_steps, clock_grid, covers, default_steps, padded
 from ._process import Guided, Score, as_batch, as_score
 from ._stability import is_stable
 
@@ -43,7 +43,7 @@ def sample(
     t_end: ArrayLike,
     *,
     key: PRNGKeyArray,
-    steps: StepsLike = 1000,
+    steps: StepsLike | None = None,
     solver: Solver = diffrax.Euler(),
     ts: Numbers | None = None,
 ) -> Float[Array, "batch ..."]:
@@ -58,7 +58,8 @@ def sample(
         t_start: The time of `x`.
         t_end: The time to stop at, below `t_start`. Time 0 is the data.
         key: Draws the noise.
-        steps: A number of equal steps, or the times to step to, rising or falling.
+        steps: A number of equal steps, or the times to step to, rising or falling. By default,
+            1000 steps: equal ones if the variance is preserved, and otherwise on a Karras grid.
         solver: A diffrax solver for SDEs with additive noise, such as `Heun()` or `ShARK()`.
         ts: Times to save at, in order from `t_start` to `t_end`. One that falls inside a step
             splits it, which changes the noise of the later steps.
@@ -78,6 +79,7 @@ def sample(
             f"t_end = {ends[1]:g}. To add noise, use simulate or transition."
         )
     stepper = as_fixed_stepper(solver, x.shape)
+    steps = default_steps(schedule, ends, 1000) if steps is None else steps
     return _run(schedule, score, x, ends, ts, steps, stepper, key=as_key(key))
 
 
@@ -88,7 +90,7 @@ def flow(
     t_start: ArrayLike,
     t_end: ArrayLike,
     *,
-    steps: StepsLike = 100,
+    steps: StepsLike | None = None,
     solver: Solver = diffrax.Heun(),
     ts: Numbers | None = None,
     stepsize_controller: diffrax.AbstractAdaptiveStepSizeController | None = None,
@@ -103,7 +105,8 @@ def flow(
         x: The states at `t_start`, of shape (batch, *shape).
         t_start: The time of `x`.
         t_end: The time to stop at: below `t_start` to sample, or above it to invert.
-        steps: A number of equal steps, or the times to step to, rising or falling.
+        steps: A number of equal steps, or the times to step to, rising or falling. By default,
+            100 steps: equal ones if the variance is preserved, and otherwise on a Karras grid.
         solver: A diffrax solver for ODEs, such as `Euler()` or `Tsit5()`.
         ts: Times to save at, in order from `t_start` to `t_end`. One that falls inside a fixed
             step splits it.
@@ -128,6 +131,7 @@ def flow(
     else:
         stepper = as_stepper(solver, x.shape, noisy=False)
         require_adaptive(solver, stepsize_controller)
+    steps = default_steps(schedule, ends, 100) if steps is None else steps
     return _run(schedule, score, x, ends, ts, steps, stepper, controller=stepsize_controller)
 
 
@@ -198,8 +202,9 @@ def _run(
         return result
     if not stable and controller is not None:
         raise ValueError(
-            f"{stepper.name} did not reach t = {ends[1]:g} in {MAX_ADAPTIVE_STEPS:,} steps. If the "
-            "score is finite on the way, loosen the tolerances or use a solver of higher order."
+            f"{stepper.name} did not reach t = {ends[1]:g} in {MAX_ADAPTIVE_STEPS:,} steps. A "
+            "score that divides by σ is not finite at t = 0, so stop short of that. Otherwise, "
+            "loosen the tolerances or use a solver of higher order."
         )
     if not stable:
         raise ValueError(
@@ -247,6 +252,7 @@ def _solve(
         problem = jax.lax.stop_gradient((schedule, grid.times, direction))
         stable = is_stable(problem, stepper, x.ndim, noisy)
     else:
-        states, stable = integrate_adaptively(process, stepper, grid, x, first, controller)
+        size = jnp.hypot(schedule.alpha(ends[0]), schedule.sigma(ends[0]))
+        states, stable = integrate_adaptively(process, stepper, grid, x, size, first, controller)
     result = states[0] if ts is None else states.swapaxes(0, 1)
     return nan_unless(valid & stable, result), stable
