@@ -33,7 +33,8 @@ State = tuple[Float[Array, "batch *shape"], Float[Array, " batch"]]
 # at infinity the slope is 0·∞.
 _LEAST_LEVEL, _MOST_LEVEL = 1e-4, 1e4
 _USUAL_LOG_LEVELS = 3.0  # Steps lengthen where log σ/α is further than this from 0.
-_TOLERANCE = 0.01  # On the solver's estimate of its own error, in nats for each coordinate.
+_TOLERANCE = 0.01  # On the solver's estimate of its own error, in nats for one coordinate.
+_UNDERESTIMATE = 10  # Between narrow modes, the true error is larger than the estimate.
 _LEAST_DATA_SIZE = 5.0
 _DIRECTIONS_AT_ONCE = 32  # Bounds the memory of an exact divergence.
 
@@ -59,7 +60,8 @@ def log_prob(
         prior: A JAX function that gives the log-density of one state at `t_max`, as one number. By
             default, that of N(0, σ²) with the σ of `t_max`.
         steps: A number of steps, which are spaced by the log-SNR, or the times to step to, from 0
-            to `t_max`. Each step calls the score six times.
+            to `t_max`. Each step calls the score six times. If 100 or more prove too few, a
+            direct call takes 4 and then 16 times as many.
         key: If given, the divergence is Hutchinson's unbiased estimate, which takes one derivative
             of the score for each call. Without it, the exact one takes one for each coordinate.
 
@@ -67,8 +69,8 @@ def log_prob(
         The log-density of each state in nats, of shape (batch,).
 
     Raises:
-        ValueError: If the result is not finite, or if 100 or more steps are too few for the solver
-            to vouch for 0.01 nats in each coordinate.
+        ValueError: If the result is not finite, or if the solver cannot vouch for 0.01·√d
+            nats in d coordinates. It does not try to with fewer than 100 steps.
     """
     x, schedule = as_batch(x), as_schedule(schedule)
     ends = schedule.checked_times([0.0, schedule.t_max], "t_max", x.dtype)
@@ -81,9 +83,20 @@ def log_prob(
     key = None if key is None else as_key(key)
     density = None if prior is None else _as_prior(prior, x)
     current = as_score(score, x)
-    result, unresolved, cut_short = _log_prob(schedule, current, density, x, ends, steps, key)
-    if is_traced(result):
-        return result
+    for attempt in _attempts(steps):
+        result, (unresolved, too_narrow, cut_short) = _log_prob(
+            schedule, current, density, x, ends, attempt, key
+        )
+        if is_traced(result):
+            return result
+        if np.any(too_narrow | cut_short) or not np.any(unresolved):
+            break
+    if np.any(too_narrow):
+        raise ValueError(
+            f"Near x[{np.argmax(too_narrow)}], the density is too narrow to follow from σ/α = "
+            f"{_LEAST_LEVEL:g}, where the score is first called. Scale the data up, or add noise "
+            "of std 0.001 to it, as dequantising does."
+        )
     if np.any(cut_short):
         raise ValueError(
             f"On {schedule}, α drops to 0 while x[{np.argmax(cut_short)}] still shows through the "
@@ -93,7 +106,8 @@ def log_prob(
     if np.any(unresolved):
         raise ValueError(
             f"The steps are too long for x[{np.argmax(unresolved)}], near which the score changes "
-            "fast, as it does between narrow modes. Use more steps."
+            "fast, as it does between narrow modes, or jumps, as it does if a network rounds t. "
+            f"Use more steps than {len(attempt) - 1 if is_grid(attempt) else attempt:,}."
         )
     if not np.isfinite(result).all():
         raise ValueError(
@@ -102,6 +116,11 @@ def log_prob(
             "on, and the prior must be finite. If they are, use more steps."
         )
     return result
+
+
+def _attempts(steps: Any) -> list[Any]:
+    """The steps to try in turn, until some are short enough."""
+    return [steps] if is_grid(steps) else [steps, 4 * steps, 16 * steps]
 
 
 def _as_prior(prior: Prior, x: Float[Any, "batch *shape"]) -> Snapshot:
@@ -132,13 +151,15 @@ def _log_prob(
     ends: Float[Array, "2"],
     steps: Any,
     key: PRNGKeyArray | None,
-) -> tuple[Float[Array, " batch"], Bool[Array, " batch"], Bool[Array, " batch"]]:
-    """The log-densities, then where the steps were too long, and where the signal was cut short."""
+) -> tuple[Float[Array, " batch"], Bool[Array, "3 batch"]]:
+    """The log-densities, and where they fail: by long steps, narrow data, or a signal cut short."""
     size, sigma = math.prod(x.shape[1:]), schedule.sigma(ends)
     first_radius, last_radius = jnp.hypot(schedule.alpha(ends), sigma)
     probes = None if key is None else jax.random.rademacher(key, x.shape, x.dtype)
     angles = _angles(schedule, ends, steps)
-    (z, stretch), error = _follow_flow(schedule, score, x / first_radius, probes, ends, angles)
+    (z, stretch), error, first_stretch = _follow_flow(
+        schedule, score, x / first_radius, probes, ends, angles
+    )
 
     noised = last_radius * z
     if prior is None:
@@ -147,19 +168,24 @@ def _log_prob(
         density = jax.vmap(prior)(noised).astype(x.dtype)
     result = density + stretch + size * jnp.log(last_radius / first_radius)
     # In a shorter run, the error is what an experiment sets out to see.
-    unresolved = (error > _TOLERANCE * size) & (len(angles) > FEW_STEPS)
+    tolerance = _TOLERANCE * math.sqrt(size)
+    unresolved = (_UNDERESTIMATE * error > tolerance) & (len(angles) > FEW_STEPS)
+    # Below the first call the score is held fixed. The error goes as the square of the stretch.
+    held = jnp.maximum(jnp.arctan(jnp.exp(_log_levels(schedule, ends)[0])) - angles[0], 0)
+    held_stretch = first_stretch * (held / jnp.maximum(angles[1] - angles[0], _LEAST_LEVEL)) ** 2
+    too_narrow = 16 * held_stretch**2 / size > tolerance
     valid = covers(steps, ends) if is_grid(steps) else True
     # One slope bridges the angles past the last call. Its error is the square of the signal there,
     # and the data may be larger than the states that were given.
     jump = angles[-1] - _angle_of(schedule, _time_of(schedule, ends, angles[-1]))
     squares = jnp.mean(x.reshape(len(x), -1) ** 2, axis=1)
     cut_short = jump**2 * jnp.maximum(squares, _LEAST_DATA_SIZE**2) > _TOLERANCE
-    return nan_unless(valid & ~unresolved & ~cut_short, result), unresolved, cut_short
+    faults = jnp.stack([unresolved, too_narrow, cut_short])
+    return nan_unless(valid & ~faults.any(axis=0), result), faults
 
 
 def _angles(schedule: Schedule, ends: Float[Array, "2"], steps: Any) -> Float[Array, " nodes"]:
     """θ at each node. Steps in log σ/α suit data of any scale. They are shortest near scale 1."""
-
     if is_grid(steps):
         return _angle_of(schedule, steps)
     first, last = _angle_of(schedule, ends)
@@ -199,16 +225,16 @@ def _follow_flow(
     probes: Float[Array, "batch *shape"] | None,
     ends: Float[Array, "2"],
     angles: Float[Array, " nodes"],
-) -> tuple[State, Float[Array, " batch"]]:
-    """The state at the last angle, and an estimate of the error in its stretch."""
+) -> tuple[State, Float[Array, " batch"], Float[Array, " batch"]]:
+    """The state at the last angle, an estimate of the error in nats, and the first stretch."""
 
     def slope(angle: Array, state: State, _: None) -> State:
         t = _time_of(schedule, ends, angle)
         alpha, sigma = schedule.alpha(t), schedule.sigma(t)
-        radius = jnp.hypot(alpha, sigma)
+        radius, level = jnp.hypot(alpha, sigma), jnp.minimum(sigma / alpha, jnp.abs(jnp.tan(angle)))
 
         def velocity(z: Array) -> Array:
-            return -sigma / alpha * (z + radius * score(radius * z, t).astype(z.dtype))
+            return -level * (z + radius * score(radius * z, t).astype(z.dtype))
 
         return jax.vmap(lambda z, probe: _with_divergence(velocity, z, probe))(state[0], probes)
 
@@ -216,16 +242,25 @@ def _follow_flow(
 
     # diffeqsolve would not give the error estimates of fixed steps.
     @jax.checkpoint
-    def step(carry: Any, span: tuple[Array, Array]) -> tuple[Any, Array]:
-        state, memory = carry
-        state, error, _, memory, _ = solver.step(term, *span, state, None, memory, False)
-        return (state, memory), error[1]
+    def step(carry: Any, span: tuple[Array, Array]) -> tuple[Any, Any]:
+        before, memory = carry
+        state, error, _, memory, _ = solver.step(term, *span, before, None, memory, False)
+        return (state, memory), (_in_nats(error, before[0], state[0], span), state[1])
 
     start = (z, jnp.zeros(len(z), z.dtype))
     with jax.default_matmul_precision("highest"):
         memory = solver.init(term, angles[0], angles[1], start, None)
-        (end, _), errors = jax.lax.scan(step, (start, memory), (angles[:-1], angles[1:]))
-    return end, jax.lax.stop_gradient(jnp.abs(errors).sum(axis=0))
+        (end, _), (errors, stretches) = jax.lax.scan(
+            step, (start, memory), (angles[:-1], angles[1:])
+        )
+    return end, *jax.lax.stop_gradient((errors.sum(axis=0), stretches[0]))
+
+
+def _in_nats(error: State, before: Array, after: Array, span: tuple[Array, Array]) -> Array:
+    """An error in z moves the log-density by the score times that. The step shows the score."""
+    travel = (span[1] - span[0]) * jnp.tan((span[0] + span[1]) / 2)
+    score = jnp.where(travel > 0, (before - after) / travel, 0) - after
+    return jnp.abs(error[1]) + jnp.abs((score * error[0]).reshape(len(after), -1).sum(axis=1))
 
 
 def _with_divergence(
