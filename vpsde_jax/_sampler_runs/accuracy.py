@@ -29,7 +29,7 @@ class Measurement:
 
     @property
     def evaluations(self) -> int:
-        return len(self.run.times)
+        return self.run.evaluations
 
     @property
     def error(self) -> float:

@@ -34,6 +34,7 @@ class Run(NamedTuple):
     ends: Points
     spacing: float  # Of the type in which the ends came back.
     times: Float[np.ndarray, " calls"]  # What each call of the model named.
+    evaluations: int  # Calls for each path, however the sampler divides its batch.
     complaint: str | None  # About the first call that was out of range.
     gave_mixture: bool
 
@@ -90,6 +91,8 @@ class Runner:
             ends.astype(float),
             epsilon(ends),
             np.array(model.times),
+            # Guidance stacks copies of the batch, in what is still one call.
+            round(np.minimum(model.batch_sizes, len(x)).sum() / len(x)),
             model.complaint,
             model.gave_mixture,
         )

@@ -68,6 +68,7 @@ class WatchedModel(ExactModel):
         self._clock, self._reading, self._listener = clock, reading, listener
         self._switchboard, switchboard.model = switchboard, self
         self.times: list[float] = []
+        self.batch_sizes: list[int] = []
         self.complaint: str | None = None
         self.gave_mixture = False
         self._named = self._named_before = self.t_start
@@ -96,6 +97,7 @@ class WatchedModel(ExactModel):
             t = reading.time(t, self._named_before)
         t = np.maximum(t, 0)
         self.times.append(float(np.ravel(t)[0]))
+        self.batch_sizes.append(len(x))
         if reading.snap is not None and unit != "level":
             t = reading.snap(t, x)
 

@@ -11,7 +11,7 @@ from scipy import special
 
 from .._core.inputs import as_key
 from .._laws.mixture import Mixture
-from .._sampler_runs.accuracy import Gauge, Measurement
+from .._sampler_runs.accuracy import Gauge, Measurement, distances
 from .._sampler_runs.data import as_data, as_paths
 from .._sampler_runs.evidence import DEFAULT_PATHS, Critical, Evidence
 from .._sampler_runs.runner import Refusal, Sampler, make_runner
@@ -35,6 +35,7 @@ def sampler(
     mixture: Mixture | None = None,
     key: PRNGKeyArray | None = None,
     paths: int = DEFAULT_PATHS,
+    t_end: float | None = None,
 ) -> Study:
     """Measure a sampler's error and its model calls at each step count, given a perfect model.
 
@@ -51,6 +52,7 @@ def sampler(
         mixture: The data. By default, two modes in four coordinates, inside [-1, 1].
         key: Draws the starting states, but not the sampler's own noise. By default, key 0.
         paths: How many states a stochastic sampler is given. A deterministic one gets 512 at most.
+        t_end: The time at which the sampler stops. By default, it is read from the sampler's runs.
 
     Returns:
         A `Study` with `evaluations`. Its errors are in σ, the std of a mode, and its `t` is the
@@ -61,7 +63,7 @@ def sampler(
         ValueError: If the sampler raises, ignores `steps`, or misuses the model.
     """
     data, key = as_data(mixture), jax.random.key(0) if key is None else as_key(key)
-    runner = make_runner(sample, schedule, steps, None, 0.0, key)
+    runner = make_runner(sample, schedule, steps, None, t_end or 0.0, key)
     counts, paths = runner.counts.judged, as_paths(paths, data)
     if steps is None or len(counts) < 2:
         raise ValueError(
@@ -73,8 +75,12 @@ def sampler(
     except Refusal:
         # One point is stiff data, on which an implicit solver may fail. A study can do without it.
         evidence.tracer, end = None, None
-    if end is not None:
+    if end is None and not evidence.stochastic:
+        end = _end_at_last_call(evidence)
+    if end is not None and t_end is None:
+        tracer = evidence.tracer
         evidence = Evidence(dataclasses.replace(runner, t_end=end), data, paths, _CRITICAL)
+        evidence.tracer = tracer and evidence.tracer
     found = [_checked_measurement(evidence, count) for count in counts]
     if evidence.ignores_steps:
         raise ValueError(
@@ -94,6 +100,19 @@ def _early_end(evidence: Evidence) -> float | None:
     # Fresh noise blurs the time, by far less than a skipped last step moves it.
     slack = 50 * _SAME_TIME if evidence.stochastic else _SAME_TIME
     return first if other is not None and abs(other / first - 1) <= slack else None
+
+
+def _end_at_last_call(evidence: Evidence) -> float | None:
+    """The time of a general solver's last call, if it stops there at every count, as Heun does."""
+    coarse, fine = (_checked_measurement(evidence, count) for count in evidence.judged[-2:])
+    if fine.end > 0 or not (len(coarse.run.times) and np.isfinite(fine.run.ends).all()):
+        return None
+    last = float(fine.run.times.min())
+    if last <= 0 or abs(coarse.run.times.min() / last - 1) > _SAME_TIME:
+        return None
+    # Or it may go on from there to the data, in one step.
+    errors = (fine.run.ends - evidence.gauge.flow(fine.start, last)) / evidence.gauge.unit
+    return last if distances(errors).mean() < fine.error else None
 
 
 def _checked_measurement(evidence: Evidence, count: int) -> Measurement:
