@@ -16,15 +16,20 @@ def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
 
 
-@jax.custom_jvp
 def differentiated_as(x: Float[Array, "*n"], value: Float[Array, "*n"]) -> Float[Array, "*n"]:
     """`value`, with the derivatives of `x`. Unless they are taken, `x` is never computed."""
+    # Under a vmap, JAX needs the value to be mapped wherever its derivative is.
+    return _with_tangent_of(x, jnp.where(False, lax.stop_gradient(x), value))
+
+
+@jax.custom_jvp
+def _with_tangent_of(x: Float[Array, "*n"], value: Float[Array, "*n"]) -> Float[Array, "*n"]:
     return value
 
 
-@differentiated_as.defjvp
-def _differentiated_as_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return differentiated_as(*primals), tangents[0]
+@_with_tangent_of.defjvp
+def _tangent_of_first(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _with_tangent_of(*primals), tangents[0]
 
 
 def nan_unless(valid: Bool[ArrayLike, "..."], x: Float[Array, "..."]) -> Float[Array, "..."]:
