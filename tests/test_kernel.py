@@ -71,7 +71,7 @@ def test_every_division_gives_the_plain_loop(name, tables, key, monkeypatch):
 
 
 def test_both_modes_differentiate_the_plain_loop(tables, key, rng, monkeypatch):
-    monkeypatch.setattr("vpsde_jax._kernel.sensitivity.lanes_per_sum", lambda rows: 16)
+    monkeypatch.setattr("vpsde_jax._kernel.sensitivity.lanes_per_sum", lambda *_: 16)
     (growth, growth_dot, _), (noise, noise_dot, _) = tables
     cotangents = rng.normal(size=(PATHS, len(SAVES), SIZE)).astype("f4")
 
@@ -91,7 +91,7 @@ turns_of = jax.jit(numpy_promotion()(Turns.of), static_argnums=(1, 2))
 @given(st.sets(st.integers(0, 29), min_size=4, max_size=4), st.sampled_from([1, 4, 12]))
 def test_turns_run_each_row_once_and_end_at_each_save(saves, width):
     saves, numbers = np.array(sorted(saves), "i4"), np.arange(1, 31, dtype="f4")
-    count = 30 if width == 1 else tuning._turns(30, 4, width)
+    count = 30 if width == 1 else tuning.count_turns(30, 4, width)
     turns = jax.device_get(turns_of(StepTable(numbers, numbers[None], saves), width, count))
     done, saved = [], {}
     for group, coefficients, place, _ in zip(*turns, strict=True):
@@ -128,3 +128,34 @@ def test_no_loop_has_bounds_that_depend_on_data(schedule, saves, solver, key):
     assert loops
     assert all("known_trip_count" in line for line in loops)
     assert program.memory_analysis().temp_size_in_bytes < 2**25 or jax.default_backend() != "cpu"
+
+
+def test_scratch_does_not_grow_with_a_vmap_or_with_the_saves(key):
+    def scratch(function, *args):
+        return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+    def spread(high, key):
+        ts = np.arange(1, 21) / 20
+        return vp.simulate(vp.Linear(0.1, high), 1.0, ts, key=key, paths=200).var()
+
+    keys, output = jax.random.split(key, 4096), 4096 * 200 * 20 * 4
+    assert scratch(jax.vmap(jax.grad(spread), (None, 0)), 20.0, keys) < 16 * output
+    tile, *_ = tuning.divide_work(paths=500, size=1, rows=2 * 10**6, times=10**6)
+    assert tile * 10**6 <= tuning._budget().saved
+
+
+def test_a_vmap_over_save_times_still_skips_spare_rows(key):
+    # Otherwise each round would copy all of the saves, to choose between two sets of them.
+    run = partial(vp.simulate, vp.Linear(), 1.0, key=key, paths=500, steps=10, solver=vp.Exact())
+    program = jax.jit(jax.vmap(run)).trace(jnp.ones((2, 8000))).jaxpr
+    assert not re.search(r"f32\[2,8000,\d+,\d+\] = select_n", str(program))
+
+
+def test_the_gradient_of_a_vmap_over_schedules(key):
+    def spread(high):
+        return vp.simulate(vp.Linear(0.1, high), 1.0, [0.5], key=key, paths=4, steps=20).var()
+
+    highs = jnp.array([10.0, 20.0])
+    slopes = jax.jit(jax.grad(lambda highs: jax.vmap(spread)(highs).sum()))(highs)
+    expected = [(spread(high + 0.1) - spread(high - 0.1)) / 0.2 for high in (10.0, 20.0)]
+    assert_allclose(slopes, expected, 0.01, 1e-4)

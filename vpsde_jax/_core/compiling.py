@@ -73,7 +73,7 @@ def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., R
         static: Any = tuple(None if isinstance(x, _ARRAYS) else (type(x), x) for x in leaves)
         arrays = (new_view(leaf) for leaf in leaves if isinstance(leaf, _ARRAYS))
         cache = theirs if has_user_code else ours
-        jitted = cache(structure, static, has_user_code, bool(options) and not _is_tracing())
+        jitted = cache(structure, static, has_user_code, bool(options) and not is_tracing())
         # A caller who steps through their own code should not wait for ours op by op.
         with jax.disable_jit(False):
             return jitted(*arrays)
@@ -81,7 +81,7 @@ def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., R
     return call
 
 
-def _is_tracing() -> bool:
+def is_tracing() -> bool:
     """True under jit, vmap or grad, even if all of the arguments are constants there."""
     return get_opaque_trace_state() != _NOT_TRACING
 

@@ -16,6 +16,7 @@ from .._core.workarounds import drawn_once
 from .._noise.keys import PathKeys
 from .._noise.source import NoiseSource, from_lanes
 from .._stepping.table import StepTable
+from .batching import counting_copies, in_any_copy
 from .turns import Turns
 
 Lanes = Float[Array, "*lanes"]
@@ -30,8 +31,14 @@ def run_table(
     The table is linear, so each path is its mean plus the path from x₀ = 0. Stepping that one
     keeps a large x₀ from rounding the noise away.
     """
+    return counting_copies(functools.partial(_run_tiles, paths=paths))(table, means, keys)
+
+
+def _run_tiles(
+    table: StepTable, means: Float[Array, "times size"], keys: PathKeys, paths: int, copies: int
+) -> Float[Array, "paths times size"]:
     times, size = means.shape
-    division = divide_work(paths, size, len(table.growth), times)
+    division = divide_work(paths, size, len(table.growth), times, copies)
     tile, turns = division.tile, Turns.of(table, division.width, division.turns)
 
     def run_tile(tile_keys: PathKeys) -> Float[Array, "tile times size"]:
@@ -53,17 +60,19 @@ def run_table(
 def _run_from_zero(
     turns: Turns, source: NoiseSource, times: int, division: Division
 ) -> Float[Array, "times *lanes"]:
-    (rows, width), dtype = source.coordinates.shape, turns.coefficients.dtype
-    x = varying_like(jnp.zeros((rows, width), dtype), turns, source)
+    lanes, dtype = source.coordinates.shape, turns.coefficients.dtype
+    x = varying_like(jnp.zeros(lanes, dtype), turns, source)
     # Saves that lie a power of two apart compete for the cache when they are transposed.
-    saved = empty_beside((times, rows | 1 if times > 1 else rows, width), dtype, turns, source)
+    padded = (lanes[0] | 1, lanes[1]) if times > 1 else lanes
+    saved = empty_beside((times, *padded), dtype, turns, source)
     if division.width > 1:
         run = functools.partial(_turn_drawing_as_it_goes, source)
     else:
         run = functools.partial(_turns_drawing_ahead, source)
-        turns = jax.tree.map(lambda x: x.reshape(-1, division.ahead // 2, 2, *x.shape[1:]), turns)
+        rounds = (-1, division.ahead // 2, 2)  # Each is drawn at once, and taken two by two.
+        turns = jax.tree.map(lambda field: field.reshape(*rounds, *field.shape[1:]), turns)
     (_, saved), _ = lax.scan(lambda state, some: (run(state, some), None), (x, saved), turns)
-    return saved[:, :rows]
+    return saved[:, : lanes[0]]
 
 
 def _take_turn(state: State, turn: Turns, normals: Sequence[Sequence[Lanes]]) -> State:
@@ -82,16 +91,17 @@ def _take_turn(state: State, turn: Turns, normals: Sequence[Sequence[Lanes]]) ->
 def _turn_drawing_as_it_goes(source: NoiseSource, state: State, turn: Turns) -> State:
     """For steps that are seldom saved. XLA makes one loop of the turn, and stores no normal."""
     width, streams, dtype = len(turn.coefficients), turn.streams, turn.coefficients.dtype
+    blocks = width // BLOCK
 
     # A vmap calls these later, outside the call that is being traced.
     @numpy_promotion()
     def in_blocks(source: NoiseSource, group: UInt32[Array, ""]) -> list[list[Lanes]]:
-        numbers = [group * (width // BLOCK) + block for block in range(width // BLOCK)]
+        numbers = [group * blocks + block for block in range(blocks)]
         return [source.blocks(stream, numbers, dtype) for stream in range(streams)]
 
     @numpy_promotion()
     def in_pairs(source: NoiseSource, group: UInt32[Array, ""]) -> list[Complex[Array, "..."]]:
-        numbers = group * (width // BLOCK) + jnp.arange(width // BLOCK, dtype=jnp.uint32)
+        numbers = group * blocks + jnp.arange(blocks, dtype=jnp.uint32)
         return _stored_pairs(source, streams, numbers, dtype)
 
     def unpaired(stored: list[Complex[Array, "..."]]) -> list[list[Lanes]]:
@@ -116,7 +126,7 @@ def _turns_drawing_ahead(source: NoiseSource, state: State, turns: Turns) -> Sta
         return lax.scan(take_two, state, (turns, pairs))[0]
 
     # The table has a spare row for each save, in case it splits a step. That may be half of it.
-    return lax.cond(turns.used[0, 0], take_all, lambda state: state, state)
+    return lax.cond(in_any_copy(turns.used[0, 0]), take_all, lambda state: state, state)
 
 
 def _stored_pairs(

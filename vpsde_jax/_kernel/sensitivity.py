@@ -21,6 +21,7 @@ from .._core.workarounds import with_transpose
 from .._noise.keys import PathKeys
 from .._noise.source import NoiseSource, to_lanes
 from .._stepping.table import StepTable
+from .batching import counting_copies
 from .loop import run_table
 from .turns import next_saves
 
@@ -61,7 +62,7 @@ def _path_tangents(
     )
     sums = with_transpose(
         functools.partial(_weighted_noise, paths.shape),
-        functools.partial(_correlations, table.noise.shape),
+        counting_copies(functools.partial(_correlations, table.noise.shape)),
         (table.saves, keys),
         weights_dot,
         like=paths,
@@ -109,12 +110,13 @@ def _correlations(
     saves: Int[Array, " times"],
     keys: PathKeys,
     cotangents: Float[Array, "paths times size"],
+    copies: int,
 ) -> Float[Array, "streams rows"]:
     """The transpose of `_weighted_noise`: Σ zₖ·(the cotangent at the next save), over the lanes."""
     (streams, rows), (paths, times, size), dtype = shape, cotangents.shape, cotangents.dtype
     blocks = jnp.arange(-(-rows // BLOCK), dtype=jnp.int32)
     places = next_saves(saves, BLOCK * len(blocks)).reshape(-1, 2, 2)
-    width = lanes_per_sum(rows)
+    width = lanes_per_sum(rows, copies)
     source = NoiseSource.of(keys.take(paths), size, width)
     cotangents = to_lanes(cotangents.swapaxes(0, 1).reshape(times, -1), width).swapaxes(0, 1)
 
@@ -134,5 +136,6 @@ def _correlations(
     start = [varying_like(lax.complex(zeros, zeros), source, cotangents, saves)] * (2 * streams)
     totals = [total.sum(axis=(1, 2)) for total in lax.scan(add_row, start, (source, cotangents))[0]]
     parts = jnp.stack([part for total in totals for part in (total.real, total.imag)])
+    # The parts are in order of stream, then of place in the block.
     by_row = parts.reshape(streams, BLOCK, -1).swapaxes(1, 2).reshape(streams, -1)[:, :rows]
     return jnp.where(jnp.arange(rows, dtype=saves.dtype) <= saves[-1], by_row, 0)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .._core.affine import AffineMap
-from .._core.compiling import compiled
+from .._core.compiling import compiled, is_tracing
 from .._core.inputs import (
     MAX_PATHS,
     Numbers,
@@ -96,9 +96,9 @@ def simulate(
     key = as_key(key)
     problem = _as_problem(schedule, x0, ts, steps, solver, from_rows=paths is None)
     paths = as_count(len(problem.x0) if paths is None else paths, "paths", MAX_PATHS)
-    if devices is None and problem.draws(paths) <= _FEW_DRAWS:
+    if devices is None and not is_tracing() and problem.draws(paths) <= _FEW_DRAWS:
         states, sound = _plan_and_run(problem, key, paths)
-        if is_traced(sound) or sound:
+        if sound:  # If not, the long way raises the reason.
             return states
     return run_plan(_checked_plan(problem), key, paths, devices)
 
