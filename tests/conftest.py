@@ -8,6 +8,8 @@ from hypothesis import settings
 os.environ["MPLBACKEND"] = "agg"
 # Test workers share one GPU, if there is one.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# Workers fill the cores, so BLAS's threads would only spin while they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
