@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -14,6 +15,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+# Tracing makes millions of objects that last, which the collector would scan again and again.
+gc.set_threshold(200_000, 50, 100)
 
 
 @pytest.fixture
