@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 import jax
 import numpy as np
@@ -17,6 +18,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # Tracing makes millions of objects that last, which the collector would scan again and again.
 gc.set_threshold(200_000, 50, 100)
+
+
+def configure_jax(name, value):
+    """Here, and in the processes that start from here."""
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        # Workers and subprocesses share what they compile, for this run only.
+        folder = tempfile.TemporaryDirectory(prefix="vpsde-compiled-")
+        config.add_cleanup(folder.cleanup)
+        configure_jax("jax_compilation_cache_dir", folder.name)
+        configure_jax("jax_persistent_cache_min_compile_time_secs", 0)
+    # An entry that another worker is still writing is compiled again.
+    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
 
 
 @pytest.fixture
