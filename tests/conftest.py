@@ -27,6 +27,8 @@ def configure_jax(name, value):
 
 
 def pytest_configure(config):
+    # Writing a traceback into each operation slows lowering, and no test reads them.
+    configure_jax("jax_traceback_in_locations_limit", 0)
     if not hasattr(config, "workerinput"):
         # Workers and subprocesses share what they compile, for this run only.
         folder = tempfile.TemporaryDirectory(prefix="vpsde-compiled-")
