@@ -1,11 +1,14 @@
 import gc
 import os
+import re
 import tempfile
+from contextlib import nullcontext
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import settings
+from quick_compiling import as_users_compile
 
 os.environ["MPLBACKEND"] = "agg"
 # Test workers share one GPU, if there is one.
@@ -18,6 +21,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # Tracing makes millions of objects that last, which the collector would scan again and again.
 gc.set_threshold(200_000, 50, 100)
+
+# Tests whose subject is the machine code: the kernel, rounding, and what XLA makes of a program.
+FULLY_COMPILED = re.compile(
+    r"test_(kernel|noise|workarounds)\.py|README"
+    r"|test_both_routes_give_the_same_paths\[(Euler|ShARK|Exact)\]"
+    r"|::\w*(mpmath|digits|accuracy|memory_(grows|does_not_grow))"
+)
 
 
 def configure_jax(name, value):
@@ -37,6 +47,12 @@ def pytest_configure(config):
         configure_jax("jax_persistent_cache_min_compile_time_secs", 0)
     # An entry that another worker is still writing is compiled again.
     config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+
+
+@pytest.fixture(autouse=True)
+def compiler_effort(request):
+    with as_users_compile() if FULLY_COMPILED.search(request.node.nodeid) else nullcontext():
+        yield
 
 
 @pytest.fixture
