@@ -54,7 +54,7 @@ def test_exact_on_a_table_is_the_forward_chain(key):
     table = vp.Discrete(DDPM_BETAS)
     states = vp.simulate(table, 1.0, table.times, key=key, paths=3, solver=vp.Exact())
     path = vp.GridBrownianPath(np.arange(1001.0), (), key=jax.random.split(key, 3)[2])
-    noise = jax.vmap(path.evaluate)(np.arange(1000.0), np.arange(1.0, 1001))
+    noise = jax.jit(jax.vmap(path.evaluate))(np.arange(1000.0), np.arange(1.0, 1001))
     x, chain = 1.0, []
     for b, z in zip(DDPM_BETAS, np.asarray(noise), strict=True):
         x = np.sqrt(1 - b) * x + np.sqrt(b) * z

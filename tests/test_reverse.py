@@ -138,7 +138,7 @@ def test_euler_in_reverse_follows_a_recursion(key):
     grid, x = np.linspace(1, 1e-3, 1001), np.array([[0.5], [-1]])
     ends = vp.reverse.sample(LINEAR, score_of(GAUSSIAN), x, 1.0, 1e-3, key=key)
     path = vp.GridBrownianPath(-grid, (2, 1), key)
-    increments = np.asarray(jax.vmap(path.evaluate)(path.ts[:-1], path.ts[1:]))
+    increments = np.asarray(jax.jit(jax.vmap(path.evaluate))(path.ts[:-1], path.ts[1:]))
     for t, dw in zip(grid[:-1], increments, strict=True):
         h, alpha = beta(t) * 0.999e-3, np.exp(-gamma(t))
         x = x + h * (x / 2 + (2 * alpha - x) / (1 - 0.75 * alpha**2)) + beta(t) ** 0.5 * dw
