@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import diffrax
 import equinox as eqx
@@ -108,7 +109,8 @@ def test_a_planted_bug_in_a_term_fails(method, factor, key, monkeypatch):
 
 def test_a_planted_bug_in_the_keys_fails(key, monkeypatch):
     def repeating(keys, count, take=PathKeys.take):
-        return [word[jnp.arange(count) % 60_000] for word in take(keys, count)]
+        numbers = (keys.first + jnp.arange(count, dtype=jnp.uint32)) % 60_000
+        return [word[numbers] for word in take(replace(keys, first=np.uint32(0)), 60_000)]
 
     monkeypatch.setattr(PathKeys, "take", repeating)
     report = vp.verify.moments(LINEAR, key=key, paths=65_533)
