@@ -60,10 +60,20 @@ class Division(NamedTuple):
     ahead: int = 0  # If a turn is one row, how many rows' normals are drawn at once.
 
 
-def divide_work(paths: int, size: int, rows: int, times: int, copies: int = 1) -> Division:
-    """The table has a row for the start, one for each step, and `times - 1` to spare."""
+def divide_work(
+    paths: int, size: int, rows: int, times: int, words: int = 1, copies: int = 1
+) -> Division:
+    """The table has a row for the start, one for each step, and `times - 1` to spare.
+
+    A step takes `words` random words for each lane.
+    """
     tile, steps = tile_paths(paths, times, size), rows - times + 1
-    width = (_width_on_cpu if _on_cpu() else _width_on_gpu)(steps, times, tile * size * copies)
+    lanes = tile * size * copies
+    width = (
+        _width_on_cpu(steps, times, lanes, words)
+        if _on_cpu()
+        else _width_on_gpu(steps, times, lanes)
+    )
     if width > 1:
         return Division(tile, width, count_turns(rows, times, width))
     if _on_cpu():
@@ -102,10 +112,12 @@ def _equal_tile(paths: int, most: int) -> int:
     return min(tile + -tile % LANE_WIDTH, paths) if tile > 16 * LANE_WIDTH else tile
 
 
-def _width_on_cpu(steps: int, times: int, lanes: int) -> int:
+def _width_on_cpu(steps: int, times: int, lanes: int, words: int) -> int:
+    # More words in a turn than the widest has would gain nothing, and take seconds to compile.
+    widest = max(_STEP_COSTS) // words if steps * lanes > _SMALL_JOB else BLOCK
     costs = {}
-    for width in _STEP_COSTS if steps * lanes > _SMALL_JOB else [BLOCK]:
-        threads = 2 if width * lanes >= _THREADED_DRAWS else 1
+    for width in range(BLOCK, max(widest, BLOCK) + 1, BLOCK):
+        threads = 2 if width * words * lanes >= _THREADED_DRAWS else 1
         turn = _STEP_COSTS[width] * width / threads + _WRITE_COST
         costs[width] = turn * count_turns(steps + times - 1, times, width)
     costs[1] = _STEP_DRAWN_AHEAD_COST * steps

@@ -38,7 +38,8 @@ def _run_tiles(
     table: StepTable, means: Float[Array, "times size"], keys: PathKeys, paths: int, copies: int
 ) -> Float[Array, "paths times size"]:
     times, size = means.shape
-    division = divide_work(paths, size, len(table.growth), times, copies)
+    words = len(table.noise) * table.noise.dtype.itemsize // 4
+    division = divide_work(paths, size, len(table.growth), times, words, copies)
     tile, turns = division.tile, Turns.of(table, division.width, division.turns)
 
     def run_tile(tile_keys: PathKeys) -> Float[Array, "tile times size"]:
