@@ -8,11 +8,9 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import settings
-from quick_compiling import as_users_compile
+from quick_compiling import optimised
 
 os.environ["MPLBACKEND"] = "agg"
-# Test workers share one GPU, if there is one.
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # Workers fill the cores, so BLAS's threads would only spin while they wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -51,7 +49,7 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def compiler_effort(request):
-    with as_users_compile() if FULLY_COMPILED.search(request.node.nodeid) else nullcontext():
+    with optimised() if FULLY_COMPILED.search(request.node.nodeid) else nullcontext():
         yield
 
 

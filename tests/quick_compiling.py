@@ -1,41 +1,44 @@
-"""Importing this makes XLA compile for the CPU with less effort.
+"""Importing this, before JAX starts, makes XLA compile for the CPU with less effort.
 
-Most tests compile for seconds and run for milliseconds. The kernel of a large job is left alone, as
-is all code under `as_users_compile`. XLA_FLAGS allows no exceptions, and no public setting of JAX
-carries these options, so they are added on the way to XLA.
+Most tests compile for seconds and run for milliseconds. The kernel of a large job is left alone.
 """
 
-from functools import partial
+import contextlib
+import os
 
 import jax
-from jax._src.interpreters import pxla
 
-OPTIONS = {
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
+FULL_EFFORT = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+_flags = "--xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     # The older emitters take half the time. Later versions of XLA have dropped them.
-    OPTIONS["xla_cpu_use_fusion_emitters"] = False
+    _flags += " --xla_cpu_use_fusion_emitters=false"
+    FULL_EFFORT["xla_cpu_use_fusion_emitters"] = True
 
-# It is part of jit's cache key, so neither kind of test is handed the other's code.
-_quick = jax.make_user_context(True)
-as_users_compile = partial(_quick, False)
+# Test workers share one GPU, if there is one.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# XLA reads its flags once. Left in place, they would make each command test them in a new process.
+if "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = _flags
+    jax.devices()
+    del os.environ["XLA_FLAGS"]
+jax.config.update("jax_disable_most_optimizations", True)
 
 
-def _is_kernel_of_a_large_job(module, options):
+@contextlib.contextmanager
+def optimised():
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
+def _jit(*args, plain_jit=jax.jit, **options):
     # Only `compiled_kernel` brings options of its own.
-    name = module.operation.attributes["sym_name"].value
-    return bool(options.env_option_overrides) and "plan_and_run" not in name
+    if options.get("compiler_options") and args[0].__name__ != "_plan_and_run":
+        options["compiler_options"] = FULL_EFFORT | options["compiler_options"]
+    return plain_jit(*args, **options)
 
 
-def _options(module, *args, **kwargs):
-    options = _jax_options(module, *args, **kwargs)
-    quick = _quick.value and jax.default_backend() == "cpu"
-    if quick and not _is_kernel_of_a_large_job(module, options):
-        options.env_option_overrides = [*options.env_option_overrides, *OPTIONS.items()]
-    return options
-
-
-_jax_options, pxla.create_compile_options = pxla.create_compile_options, _options
+jax.jit = _jit
