@@ -34,7 +34,7 @@ class Recorder:
         # False once a call holds only some of the paths, or names different times for them.
         self.readable = True
         self._shape, self._point = start.shape, np.tile(point, len(start))
-        self._norm = self._point @ self._point
+        self._norm = _dot(self._point, self._point)
         self._calls = -1
         self._last, self._residual = np.empty(0), np.zeros(start.size)
 
@@ -51,13 +51,18 @@ class Recorder:
         again = self._calls > 1 and t == self.states[-1].time and np.array_equal(state, self._last)
         if again and not is_result:
             return
-        signal = state @ self._point / self._norm
+        signal = _dot(state, self._point) / self._norm
         residual = state - signal * self._point
-        noise = np.sqrt(residual @ residual / size)
+        noise = np.sqrt(_dot(residual, residual) / size)
         before = self.states[-1].noise if self.states else 0.0
-        kept = residual @ self._residual / size / before**2 if before > 0 else 0.0
+        kept = _dot(residual, self._residual) / size / before**2 if before > 0 else 0.0
         fresh = np.sqrt(max(noise**2 - (kept * before) ** 2, 0))
         if self.states and len(self.draws) < _DRAWS_KEPT and fresh > _ROUNDING * noise > 0:
             self.draws.append(((residual - kept * self._residual) / fresh).reshape(self._shape))
         self._last, self._residual = state, residual
         self.states.append(State(self._calls, t, alpha, sigma, signal, noise, kept, fresh))
+
+
+def _dot(a: Float[np.ndarray, " n"], b: Float[np.ndarray, " n"]) -> float:
+    """Not through BLAS, whose threads spin for longer than this takes if the cores are busy."""
+    return np.einsum("i,i", a, b)

@@ -78,7 +78,9 @@ class Tracer:
             return None
 
         def snap(t: Values, x: Points) -> Values:
-            signal = np.mean(x @ signs.astype(float)) / self.coordinates / self.size
+            signal = (
+                np.mean(np.einsum("nd,d", x, signs.astype(float))) / self.coordinates / self.size
+            )
             by_signal = self.size == LARGE_POINT and clock.signal_decays
             if by_signal and np.all(clock.level(t) > _FLAT_SIGNAL):
                 own = clock.time_at_alpha(signal)
