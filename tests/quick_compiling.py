@@ -36,7 +36,7 @@ def optimised():
 
 def _jit(*args, plain_jit=jax.jit, **options):
     # Only `compiled_kernel` brings options of its own.
-    if options.get("compiler_options") and args[0].__name__ != "_plan_and_run":
+    if options.get("compiler_options") and getattr(args[0], "__name__", "") != "_plan_and_run":
         options["compiler_options"] = FULL_EFFORT | options["compiler_options"]
     return plain_jit(*args, **options)
 

@@ -93,7 +93,7 @@ def test_each_figure_is_shown_once():
     [
         ("figures.py . --small", "reverse_time.png"),
         ("calibration.py 1", "| closed form | 100 | 3 × 32 × 32 |"),
-        ("benchmark.py sizes --scale 0.001", "| 100 × 1,000, 4 |"),
+        ("benchmark.py overhead", "| 300 × 1,000, 4 |"),
     ],
 )
 def test_experiments_run_at_small_sizes(line, expected, monkeypatch, capsys):
