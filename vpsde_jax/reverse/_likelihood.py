@@ -56,7 +56,7 @@ def log_prob(
     Args:
         schedule: The forward process. Its β may be infinite at `t_max`.
         score: A JAX function `(x, t)` that gives ∇ log p_t(x) for one state, in that state's shape.
-        x: The states at time 0, of shape (batch, *shape).
+        x: The states at time 0, of shape `(batch, *shape)`.
         prior: A JAX function that gives the log-density of one state at `t_max`, as one number. By
             default, that of N(0, σ²) with the σ of `t_max`.
         steps: A number of steps, which are spaced by the log-SNR, or the times to step to, from 0

@@ -54,7 +54,7 @@ def sample(
     Args:
         schedule: The forward process.
         score: A JAX function `(x, t)` that gives ∇ log p_t(x) for one state, in that state's shape.
-        x: The states at `t_start`, of shape (batch, *shape).
+        x: The states at `t_start`, of shape `(batch, *shape)`.
         t_start: The time of `x`.
         t_end: The time to stop at, below `t_start`. Time 0 is the data.
         key: Draws the noise.
@@ -65,8 +65,8 @@ def sample(
             splits it, which changes the noise of the later steps.
 
     Returns:
-        The states at `t_end`, of shape (batch, *shape). With `ts`, the states at those times, of
-        shape (batch, len(ts), *shape).
+        The states at `t_end`, of shape `(batch, *shape)`. With `ts`, the states at those times, of
+        shape `(batch, len(ts), *shape)`.
 
     Raises:
         ValueError: If β is infinite at either end, the steps would blow up data from N(0, 1), or
@@ -102,7 +102,7 @@ def flow(
     Args:
         schedule: The forward process.
         score: A JAX function `(x, t)` that gives ∇ log p_t(x) for one state, in that state's shape.
-        x: The states at `t_start`, of shape (batch, *shape).
+        x: The states at `t_start`, of shape `(batch, *shape)`.
         t_start: The time of `x`.
         t_end: The time to stop at: below `t_start` to sample, or above it to invert.
         steps: A number of equal steps, or the times to step to, rising or falling. By default,
@@ -114,8 +114,8 @@ def flow(
             one sequence of steps for the whole batch, and `steps` sets only the first.
 
     Returns:
-        The states at `t_end`, of shape (batch, *shape). With `ts`, the states at those times, of
-        shape (batch, len(ts), *shape).
+        The states at `t_end`, of shape `(batch, *shape)`. With `ts`, the states at those times, of
+        shape `(batch, len(ts), *shape)`.
 
     Raises:
         ValueError: If β is infinite at either end, the steps would blow up data from N(0, 1), the
