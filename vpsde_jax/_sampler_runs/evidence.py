@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._laws.mixture import Mixture
-from .._sampler_runs.accuracy import Gauge, Measurement
+from .accuracy import Gauge, Measurement
 from .host_mixture import HostMixture
 from .runner import Refusal, Run, Runner
 from .trace import Trace

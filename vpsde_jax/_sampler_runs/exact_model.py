@@ -12,9 +12,9 @@ from .._core.inputs import as_real, float_dtype, is_traced
 from .._laws import components
 from .._laws.components import Components
 from .._laws.mixture import Mixture
-from .._sampler_runs.clock import Clock, Values
 from .._schedules.base import Schedule
 from .._schedules.processes import EDM
+from .clock import Clock, Values
 from .host_mixture import HostMixture, Points
 
 Quantity = Literal["noise", "x0", "velocity", "score"]

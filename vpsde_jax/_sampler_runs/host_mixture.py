@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .._laws.mixture import Mixture
-from .._sampler_runs.clock import Values
+from .clock import Values
 
 Points = Float[np.ndarray, "n d"]
 

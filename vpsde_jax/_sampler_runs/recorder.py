@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .._sampler_runs.clock import Values
-from .._sampler_runs.host_mixture import Points
+from .clock import Values
+from .host_mixture import Points
 
 _DRAWS_KEPT = 2  # Enough to see whether a draw is used again.
 _ROUNDING = 1e-3  # Less fresh noise than this share of the whole is not a draw.

@@ -14,10 +14,10 @@ from .._core.host_arrays import from_torch
 from .._core.inputs import as_scalar, require_real
 from .._core.numerics import epsilon
 from .._laws.mixture import Mixture
-from .._sampler_runs.clock import Clock
-from .._sampler_runs.exact_model import ExactModel
-from .._sampler_runs.host_mixture import Points
 from .._schedules.base import Schedule, as_schedule
+from .clock import Clock
+from .exact_model import ExactModel
+from .host_mixture import Points
 from .step_counts import StepCounts
 from .watched_model import Reading, Switchboard, WatchedModel
 

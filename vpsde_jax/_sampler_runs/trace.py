@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from .._core.formatting import Row
-from .._sampler_runs.clock import Clock
-from .._sampler_runs.recorder import Recorder
-from .._sampler_runs.runner import Run
+from .clock import Clock
+from .recorder import Recorder
+from .runner import Run
 
 Column = Float[np.ndarray, " states"]
 Mask = Bool[np.ndarray, " states"]

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 
 from .._laws.mixture import Mixture
-from .._sampler_runs.clock import Values
-from .._sampler_runs.host_mixture import Points
-from .._sampler_runs.recorder import Recorder
-from .._sampler_runs.runner import RIGHT_READING, Refusal, Runner
-from .._sampler_runs.trace import Trace
+from .clock import Values
+from .host_mixture import Points
+from .recorder import Recorder
+from .runner import RIGHT_READING, Refusal, Runner
+from .trace import Trace
 from .watched_model import Reading
 
 # A point inside [-1, 1] survives clipping. One far outside shows a signal through fresh noise.

@@ -13,10 +13,10 @@ import numpy as np
 from .._core.inputs import Numbers
 from .._laws.components import Components
 from .._laws.mixture import Mixture
-from .._sampler_runs.clock import Clock, Values
-from .._sampler_runs.exact_model import ExactModel, Quantity, Unit
-from .._sampler_runs.host_mixture import Points
 from .._schedules.base import Schedule
+from .clock import Clock, Values
+from .exact_model import ExactModel, Quantity, Unit
+from .host_mixture import Points
 
 
 @dataclasses.dataclass(frozen=True)
