@@ -75,12 +75,8 @@ def sampler(
     except Refusal:
         # One point is stiff data, on which an implicit solver may fail. A study can do without it.
         evidence.tracer, end = None, None
-    if end is None and not evidence.stochastic:
-        end = _end_at_last_call(evidence)
-    if end is not None and t_end is None:
-        tracer = evidence.tracer
-        evidence = Evidence(dataclasses.replace(runner, t_end=end), data, paths, _CRITICAL)
-        evidence.tracer = tracer and evidence.tracer
+    if t_end is None:
+        evidence = _at_own_end(evidence, end)
     found = [_checked_measurement(evidence, count) for count in counts]
     if evidence.ignores_steps:
         raise ValueError(
@@ -89,6 +85,19 @@ def sampler(
         )
     with np.errstate(all="ignore"):
         return (_against_law if evidence.stochastic else _against_flow)(evidence, found)
+
+
+def _at_own_end(evidence: Evidence, end: float | None) -> Evidence:
+    """The evidence at the time at which the sampler stops. `end` is that, if its trace shows it."""
+    if end is None and not evidence.stochastic:
+        end = _end_at_last_call(evidence)
+    if end is None:
+        return evidence
+    runner = dataclasses.replace(evidence.runner, t_end=end)
+    moved = Evidence(runner, evidence.mixture, evidence.paths, _CRITICAL)
+    if evidence.tracer is None:
+        moved.tracer = None
+    return moved
 
 
 def _early_end(evidence: Evidence) -> float | None:
