@@ -41,7 +41,7 @@ class PathKeys:
         if self.source.ndim > 1:
             words = jnp.unstack(self.source[numbers], axis=-1)
         elif self.kind == "threefry2x32":
-            # On a CPU, JAX runs this hash as a loop over whole arrays, which takes 5 times as long.
+            # On a CPU, JAX runs this hash as a loop over whole arrays, which is far slower.
             words = kept_apart(threefry((np.uint32(0), numbers), self.source), self.first)
         else:
             key = jax.random.wrap_key_data(self.source, impl=self.kind)
