@@ -157,7 +157,7 @@ def test_betas_as_people_save_them(name, content):
         ("0,5", "decimal comma"),
         ("0.1\n#N/A\n0.2", "spreadsheet error"),
         ("0,01 0,02", "decimal comma"),
-        ("beta\n0.1\n", "string 'beta'"),
+        ("0.1\nbeta\n", "string 'beta'"),
         ("0.1\n-0.2\n", "negative at index 1"),
         ("0.999\n0.9\n0.5\n", "alphas_cumprod"),
         ("\n", "no numbers"),

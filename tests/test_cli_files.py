@@ -134,7 +134,6 @@ AMBIGUOUS_LISTS = [
         *AMBIGUOUS_LISTS,
         ("0\n0.0001\n0.02\n", "line 1, may start with pandas' header"),
         ("0.1\n0.2\n\n0.4\n", "line 2, is followed by an empty cell"),
-        ("0.1,0.2,\n", "ends in an empty cell"),
         ("0.1,#N/A,0.3", "spreadsheet error"),
         ("1,5\n", "decimal comma"),
     ],

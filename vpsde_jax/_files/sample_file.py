@@ -23,7 +23,7 @@ class SampleFile:
     def __init__(self, path: Path):
         self.path = path
         self._member: str | None = None
-        with naming_other_formats(path), self._explained():
+        with naming_other_formats(path, reads_arrays=True), self._explained():
             with path.open("rb") as file:
                 magic = file.read(len(npy.MAGIC_PREFIX))
             if magic.startswith(b"PK"):

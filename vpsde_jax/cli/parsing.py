@@ -1,6 +1,7 @@
 """Command-line text as schedules, solvers and arrays."""
 
 import inspect
+import io
 import os
 import re
 from collections.abc import Callable
@@ -79,9 +80,14 @@ def parse_schedule(text: str | None) -> Schedule:
             f"{text!r} is neither a file nor one of the schedules "
             f"{', '.join([*_SCHEDULES, *_WRAPPERS])}, betas:FILE or alphas-cumprod:FILE."
         )
-    if path.is_dir() or path.suffix.lower() == ".json":
+    if path.is_dir() or (path.suffix.lower() == ".json" and not _holds_a_list(path)):
         return from_diffusers(path)
     return read_presumed_betas(path)
+
+
+def _holds_a_list(path: Path) -> bool:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(io.DEFAULT_BUFFER_SIZE).lstrip().startswith("[")
 
 
 def _wrapped(text: str) -> str:
