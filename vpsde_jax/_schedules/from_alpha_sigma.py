@@ -32,7 +32,8 @@ class FromAlphaSigma(FromSignal):
     β and g are found by differentiation.
 
     Args:
-        alpha: Maps one time to α with `jax.numpy`, and may be a pytree. α may reach 0 at `t_max`.
+        alpha: Maps one time to α with `jax.numpy`, and may be a pytree. α may reach 0 at `t_max`,
+            unless σ does too.
         sigma: Maps one time to σ, likewise.
         t_max: The last time, a positive scalar.
 
@@ -110,6 +111,10 @@ class FromAlphaSigma(FromSignal):
         gamma, beta = map(np.asarray, self._gamma_and_beta(times))
         sigma = np.asarray(self._noise(times)[0])
         level, rate = map(np.asarray, self._normalised(times))
+        # There the log-SNR is 0/0, whatever its limit.
+        vanishing = np.isposinf(gamma) & (abs(sigma) <= ROUNDING) & np.isnan(rate)
+        if fault := first_fault({"α and σ both vanish": vanishing}, times):
+            raise ValueError(f"In {name}, {fault}, which leaves no state. Pass an earlier t_max.")
         faults = {
             "α is NaN, negative or infinite": ~(gamma > -np.inf),
             "σ is NaN, negative or infinite": ~((sigma >= 0) & np.isfinite(sigma)),
