@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 import pytest
@@ -253,7 +254,8 @@ BROKEN_FILES = {
     "not valid JSON.*line 3": LATENT_TEXT.replace("1000", "1 000").encode(),
     "not a scheduler config: it has no": b'{"name": "left-pad", "version": "1.0.0"}',
     "list of betas": b"[0.1, 0.2]",
-    "saved as UTF-8": b"\x89PNG binary",
+    "is an image": b"\x89PNG binary",
+    "saved as UTF-8": b"\x93\xa7\xff\x01",
     "not (readable as|valid) JSON": b"[" * 100_000,
 }
 
@@ -290,3 +292,10 @@ def test_a_subclass_is_read_only_if_its_table_matches_its_config():
 def test_an_array_is_pointed_to_discrete():
     with pytest.raises(TypeError, match=r"Discrete\(betas\)"):
         from_diffusers(np.array([0.1, 0.2]))
+
+
+def test_a_type_checker_is_told_of_the_table():
+    """The manual reads `alphas_cumprod` off the result. Running mypy itself would take too long."""
+    returned = get_type_hints(from_diffusers)["return"]
+    for kind in get_args(returned) or [returned]:
+        assert kind is Any or hasattr(kind, "alphas_cumprod")

@@ -45,7 +45,8 @@ _FIELDS = (
 _USE_OWN_TABLE = "give its table to Discrete.from_alphas_cumprod"
 
 
-def from_diffusers(source: object) -> Schedule:
+# The class depends on the config. With Any, a type checker allows a table's attributes unasked.
+def from_diffusers(source: object) -> Discrete | Any:
     """The process of a diffusers scheduler. It needs neither torch nor diffusers.
 
     Args:
