@@ -20,6 +20,10 @@ from .quadrature import with_lost_digits
 # A time this far past t_max, relatively, is taken for t_max with a rounding error.
 OVERSHOOT = 4 * float(np.finfo(np.float32).eps)
 _ROUNDING = 1e-5  # How far a user's float32 formula may stray, relatively.
+UNBATCH = (
+    "Use a batch under jax.vmap, as in jax.vmap(lambda schedule: ...)(batch), or take one "
+    "schedule with jax.tree.map(lambda leaf: leaf[0], batch)."
+)
 
 # What becomes of a subclass that a user writes. It needs other schedules, so subclass.py adds it.
 USER_SUBCLASS_HOOKS: list[Callable[[type], None]] = []
@@ -180,7 +184,7 @@ class Schedule(eqx.Module):
             ValueError: If the schedule never has one of the values. A traced one gives NaN.
         """
         target = as_real(log_snr, "log_snr", float_dtype(log_snr))
-        t = _time_at(self, target)
+        t = _time_at(as_schedule(self), target)
         if not is_traced(t) and np.isnan(t).any():
             lowest, highest = self.log_snr([self.t_max, 0.0])
             raise ValueError(
@@ -246,6 +250,11 @@ class Schedule(eqx.Module):
         """
         return False
 
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        """The axes that vmap has put before the parameters' own."""
+        return getattr(self.t_max, "shape", ())
+
     def admissible(self) -> Bool[Any, ""]:
         """Whether the parameters make sense. Traced ones that do not give NaN.
 
@@ -267,6 +276,7 @@ class Schedule(eqx.Module):
 
         :meta private:
         """
+        _require_one(self)
         times = as_finite(t, name, dtype)
         if is_traced(times):
             return times
@@ -397,7 +407,15 @@ def as_schedule(schedule: Any) -> Schedule:
             f"Expected a Schedule, such as Linear(), FromBeta(fn) or Discrete(betas), but got "
             f"{schedule if isinstance(schedule, type) else type(schedule).__name__}."
         )
+    _require_one(schedule)
     return schedule
+
+
+def _require_one(schedule: Schedule) -> None:
+    if shape := schedule._batch_shape:
+        raise ValueError(
+            f"This {type(schedule).__name__} is a batch of schedules, of shape {shape}. {UNBATCH}"
+        )
 
 
 def as_variance_preserving(schedule: Any, who: str) -> Schedule:

@@ -65,12 +65,12 @@ class Discrete(VariancePreserving):
     @property
     def alphas_cumprod(self) -> Float[Any, " entries"]:
         """Each ᾱ_k = ∏(1 - β_j) over j ≤ k, of shape `(N,)`."""
-        return _library(self.decays).exp(-2 * self.decays.cumsum())
+        return _library(self.decays).exp(-2 * self.decays.cumsum(axis=-1))
 
     @property
     def times(self) -> Float[np.ndarray, " entries"]:
         """Each t_k = (k + 1)/N, of shape `(N,)`."""
-        return np.arange(1, self.decays.size + 1) / self.decays.size
+        return np.arange(1, self.entries + 1) / self.entries
 
     @property
     def knots(self) -> Float[np.ndarray, " knots"]:
@@ -78,7 +78,11 @@ class Discrete(VariancePreserving):
 
     @property
     def entries(self) -> int:
-        return self.decays.size
+        return self.decays.shape[-1]
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.decays.shape[:-1]
 
     def admissible(self) -> Bool[Any, ""]:
         return jnp.all(self.decays >= 0)

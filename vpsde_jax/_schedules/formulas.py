@@ -20,6 +20,10 @@ class Formula(Schedule):
     def smooth(self) -> bool:
         return True
 
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return max((getattr(leaf, "shape", ()) for leaf in vars(self).values()), default=())
+
     def _check(self) -> None:
         if not is_traced(self) and not self.admissible():
             raise ValueError(f"{self} is not a schedule: {self._requirement}.")

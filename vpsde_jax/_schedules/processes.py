@@ -150,6 +150,10 @@ class _Derived(Schedule):
     def smooth(self) -> bool:
         return self.schedule.smooth
 
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.schedule._batch_shape
+
     def admissible(self) -> Bool[Any, ""]:
         return self.schedule.admissible()
 

@@ -14,7 +14,7 @@ from .._core.formatting import format_value
 from .._core.inputs import as_scalar, float_dtype, is_traced
 from .._core.numerics import nan_unless
 from .._core.snapshot import Snapshot
-from .base import Schedule
+from .base import UNBATCH, Schedule
 
 UserFunction = Callable[[Float[Array, ""]], Any]
 
@@ -93,7 +93,10 @@ class UserSchedule(Schedule, UserCode):
         def values(t: Array) -> Array:
             results = [jnp.asarray(function(t)) for function in self._functions()]
             if wrong := [result.shape for result in results if result.size != 1]:
-                raise ValueError(f"fn must return one number, but returned shape {wrong[0]}.")
+                raise ValueError(
+                    f"fn must return one number, but returned shape {wrong[0]}. Are its parameters "
+                    f"a batch? {UNBATCH}"
+                )
             return jnp.stack([result.reshape(()).astype(t.dtype) for result in results])
 
         try:
