@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ._core.inputs import as_count
+from ._core.inputs import as_count, on_host
 from ._schedules.base import Schedule, as_save_times, as_variance_preserving
 from ._schedules.discrete import MAX_ENTRIES, Discrete, with_decays
 from ._schedules.time_grid import StepsLike, is_grid
@@ -55,6 +55,7 @@ class Gap:
         )
 
 
+@on_host
 def discretize(
     schedule: Schedule, steps: StepsLike, rule: Literal["exact", "riemann"] = "exact"
 ) -> Discrete:
@@ -99,6 +100,7 @@ def discretize(
         return Discrete(betas)
 
 
+@on_host
 def gap(discrete: Discrete, continuous: Schedule) -> Gap:
     """Compare a table with a schedule at the table's times, scaled to the schedule's `t_max`.
 

@@ -3,16 +3,20 @@
 Shapes are always checked. Values are checked when they are concrete.
 """
 
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .compiling import Result, is_tracing
+
 Numbers: TypeAlias = ArrayLike | Sequence[Any]
+Arguments = ParamSpec("Arguments")
 
 MAX_STEPS = 10**7  # Step numbers must be exact in float32.
 MAX_PATHS = 2**32 - 1  # A path's number is one 32-bit word of its key's derivation.
@@ -21,6 +25,29 @@ MAX_PATHS = 2**32 - 1  # A path's number is one 32-bit word of its key's derivat
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is being traced by jit, vmap or grad."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def on_host(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a function that needs concrete values. Inside a trace it works on constants alone."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not is_tracing():
+            return function(*args, **kwargs)
+        refusal = ValueError(
+            f"{function.__name__} computes on the host, so its arguments cannot be traced. Call it "
+            "outside jit, vmap and grad, in a Python loop for several values."
+        )
+        if is_traced(args, kwargs):
+            raise refusal
+        try:
+            with jax.core.eval_context():
+                return function(*args, **kwargs)
+        # A user's function may close over a traced value.
+        except (jax.errors.JAXTypeError, jax.errors.UnexpectedTracerError) as error:
+            raise refusal from error
+
+    return call
 
 
 def float_dtype(*values: Any) -> np.dtype:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._core.compiling import compiled
-from .._core.inputs import MAX_STEPS, Numbers, as_fraction, as_state
+from .._core.inputs import MAX_STEPS, Numbers, as_fraction, as_state, on_host
 from .._schedules.base import Schedule, as_save_times
 from .._stepping.grid import make_grid
 from .._stepping.scheme import make_scheme, require_law
@@ -29,6 +29,7 @@ def relative_bias(
     return errors / np.where(sigma > 0, sigma, np.inf)
 
 
+@on_host
 def steps_needed(
     schedule: Schedule, solver: Solver, ts: Numbers, *, tolerance: float, x0: Numbers = 1.0
 ) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.inputs import Numbers
+from .._core.inputs import Numbers, on_host
 from .._kernel.moments import Progress
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
@@ -15,6 +15,7 @@ from ._driver import Errors, as_grids, run_study
 from ._study import Study
 
 
+@on_host
 def exact(
     schedule: Schedule,
     solver: Solver,

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy import special
 
-from .._core.inputs import Numbers, as_count, as_fraction, as_key
+from .._core.inputs import Numbers, as_count, as_fraction, as_key, on_host
 from .._core.memory import require_memory
 from .._core.tuning import compiled_kernel
 from .._kernel.loop import run_table
@@ -23,6 +23,7 @@ from ._driver import Errors, as_grids, run_study
 from ._study import Study
 
 
+@on_host
 def sampled(
     schedule: Schedule,
     solver: Solver,

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from .._core.inputs import on_host
 from .._kernel.simulate import prepare, run_plan
 from .._schedules.base import Schedule
 from .._schedules.default_times import usable_end
@@ -15,6 +16,7 @@ from .._schedules.time_grid import StepsLike, is_grid
 from .._stepping.solvers import Solver
 
 
+@on_host
 def seconds(
     schedule: Schedule,
     solver: Solver,
@@ -28,13 +30,16 @@ def seconds(
     Args:
         schedule: The process.
         solver: A diffrax solver whose step is affine in the state and the noise, or `Exact()`.
-        steps: Counts of equal steps, or arrays of times.
+        steps: Counts of equal steps, or arrays of times, from the fewest steps to the most.
         paths: How many paths of one coordinate to simulate.
         t: The time to simulate to, with the same default as in `exact`.
 
     Returns:
         The least wall time of four calls, in seconds, of shape (len(steps),).
     """
+    counts = [len(np.asarray(run)) - 1 if is_grid(run) else run for run in steps]
+    if (np.diff(np.asarray(counts)) < 0).any():
+        raise ValueError(f"Sort the step counts {counts}, to pair the times with a Study's errors.")
     key, default_end = jax.random.key(0), usable_end(schedule)
 
     def run(count: StepsLike) -> None:
