@@ -155,10 +155,34 @@ def test_a_trace_shows_a_known_error_in_the_signal():
     assert ax.get_title() == "EDM(sigma_max=80.0), to t = 0"
 
 
-def test_settings_that_differ_follow_the_labels(euler):
-    ax = vp.plot.convergence({"a": euler, "b": dataclasses.replace(euler, t=0.5)})
+def test_settings_that_differ_follow_the_solvers_names(euler):
+    ax = vp.plot.convergence([euler, dataclasses.replace(euler, t=0.5)])
     assert ax.get_title() == LINEAR
-    assert [text.split(":")[0] for text in legend_texts(ax)[:2]] == ["a, to t = 1", "b, to t = 0.5"]
+    labels = [text.split(":")[0] for text in legend_texts(ax)[:2]]
+    assert labels == ["Euler, to t = 1", "Euler, to t = 0.5"]
+
+
+def test_labels_of_your_own_get_no_addition(euler):
+    ax = vp.plot.convergence({"a": euler, "b": dataclasses.replace(euler, schedule=vp.Cosine())})
+    assert [text.split(":")[0] for text in legend_texts(ax)[:2]] == ["a", "b"]
+
+
+@pytest.mark.parametrize("draw", [vp.plot.convergence, vp.plot.schedules])
+def test_a_label_has_one_style_in_all_panels(draw, euler):
+    subject, styles = euler if draw is vp.plot.convergence else vp.Linear(), set()
+    for ax, labels in zip(vp.plot.subplots(2), (["a", "b"], ["c", "b", "a"]), strict=True):
+        draw(dict.fromkeys(labels, subject), ax=ax)
+        curves = ax.lines[: len(labels)]
+        styles |= {(line.get_label()[0], line.get_color(), line.get_marker()) for line in curves}
+    assert len(styles) == len({colour for _, colour, _ in styles}) == 3
+
+
+def test_a_solver_keeps_its_colour_under_another_label(euler):
+    left, right = vp.plot.subplots(2)
+    heun = dataclasses.replace(euler, solver="Heun")
+    vp.plot.convergence({"Euler, even": euler, "Heun, even": heun}, ax=left)
+    vp.plot.convergence({"Heun, Karras": heun}, ax=right)
+    assert right.lines[0].get_color() == left.lines[1].get_color()
 
 
 def test_labels_stay_text(euler):

@@ -2,8 +2,9 @@
 
 import colorsys
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +20,26 @@ _STRIPE = 4
 _NESTING = 3.5
 # Turns of this share of a circle never return, and spread most evenly.
 _GOLDEN = (5**0.5 - 1) / 2
+# For each figure, the label and the subject for which each colour was first used, in that order.
+_OWNERS: weakref.WeakKeyDictionary[Any, dict[str, tuple[str, str]]] = weakref.WeakKeyDictionary()
+
+
+def shared_colours(ax: "Axes", curves: list[tuple[str, str]]) -> list[tuple[str, int]]:
+    """For each label and subject, a colour and its rank: the same in every panel of a figure."""
+    from matplotlib.colors import to_hex
+
+    owners = _OWNERS.setdefault(ax.get_figure(root=True), {})
+    taken, chosen = {to_hex(line.get_color()) for line in ax.lines}, {}
+    # A label has the first claim. A subject may come back under another label.
+    for part, (index, curve), colour in itertools.product((0, 1), enumerate(curves), owners):
+        if index not in chosen and colour not in taken and owners[colour][part] == curve[part]:
+            chosen[index] = colour
+            taken.add(colour)
+    fresh = (colour for colour in unused_colours(ax) if colour not in owners)
+    colours = [chosen.get(index) or next(fresh) for index in range(len(curves))]
+    for colour, curve in zip(colours, curves, strict=True):
+        owners.setdefault(colour, curve)
+    return [(colour, list(owners).index(colour)) for colour in colours]
 
 
 def unused_colours(ax: "Axes") -> Iterator[str]:

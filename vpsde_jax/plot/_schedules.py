@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from .._core.inputs import on_host
 from .._schedules.base import Schedule, as_schedule
-from ._curves import tell_apart, unused_colours
+from ._curves import shared_colours, tell_apart
 from ._layout import TOWERING, add_legend, add_title, show_ticks, subplots
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ Quantity = Literal["beta", "alpha_bar", "sigma", "diffusion", "log_snr"]
 _SYMBOLS = {"beta": "β", "alpha_bar": "ᾱ", "sigma": "σ", "diffusion": "g", "log_snr": "log-SNR"}
 
 
+@on_host
 def schedules(
     named: Mapping[str, Schedule],
     quantity: Quantity = "alpha_bar",
@@ -40,11 +42,12 @@ def schedules(
         )
     ends = [float(as_schedule(schedule).t_max) for schedule in named.values()]
     ax = ax or subplots()[0]
-    lines, peaks, colours = [], [], unused_colours(ax)
-    for (label, schedule), end in zip(named.items(), ends, strict=True):
+    lines, peaks = [], []
+    colours = shared_colours(ax, [(str(label), repr(each)) for label, each in named.items()])
+    for (label, schedule), end, (colour, _) in zip(named.items(), ends, colours, strict=True):
         t = np.linspace(0, end, 1001)
         values = np.asarray(getattr(schedule, quantity)(t))
-        lines += ax.plot(t, values, color=next(colours), label=str(label))
+        lines += ax.plot(t, values, color=colour, label=str(label))
         peaks.append(values.max(initial=0, where=np.isfinite(values)))
     if quantity == "beta" and any(peaks):
         # β is 0 throughout where α = 1, and only symlog has a place for 0.

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from jaxtyping import Float
 
-from .._core.inputs import Numbers
+from .._core.inputs import Numbers, on_host
 from ..convergence._study import Study
-from ._curves import tell_apart, unused_colours
+from ._curves import shared_colours, tell_apart
 from ._layout import add_legend, add_title, show_ticks, subplots
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def convergence(
     return _finish(ax, lines, "steps" if listed[0].evaluations is None else "model calls")
 
 
+@on_host
 def cost(
     studies: Studies,
     seconds: Sequence[Numbers],
@@ -94,7 +95,8 @@ def _labelled(studies: Studies) -> tuple[list[str], list[Study]]:
         )
     if isinstance(studies, Mapping):
         return [str(label) for label in studies], listed
-    return [study.solver for study in listed], listed
+    settings = _settings(listed)[1]
+    return [study.solver + own for study, own in zip(listed, settings, strict=True)], listed
 
 
 def _as_kind(kind: ErrorKind | None, studies: list[Study]) -> ErrorKind:
@@ -113,30 +115,29 @@ def _as_kind(kind: ErrorKind | None, studies: list[Study]) -> ErrorKind:
 def _draw_errors(
     ax: "Axes", labels: list[str], studies: list[Study], xs: list[np.ndarray], kind: ErrorKind
 ) -> list["Line2D"]:
-    title, settings = _settings(studies)
-    lines, colours = [], unused_colours(ax)
-    for label, setting, study, x in zip(labels, settings, studies, xs, strict=True):
+    lines = []
+    styles = shared_colours(ax, list(zip(labels, (study.solver for study in studies), strict=True)))
+    for label, study, x, (colour, rank) in zip(labels, studies, xs, styles, strict=True):
         error, order = getattr(study, f"{kind}_error"), getattr(study, kind)
         drawn = ~study.unstable & (error > 0) & np.isfinite(error)
         outcome = f"order {order}" if drawn.any() else f"{order}, so not drawn"
-        colour = next(colours)
         lines += ax.plot(
             x,
             np.where(drawn, error, np.nan),
             color=colour,
-            marker=_MARKERS[len(ax.lines) % len(_MARKERS)],
+            marker=_MARKERS[rank % len(_MARKERS)],
             fillstyle="none",
-            label=f"{label}{setting}: {outcome}",
+            label=f"{label}: {outcome}",
         )
         if study.intervals and drawn.any():
             ax.vlines(x[drawn], *_bounds(study, kind)[drawn].T, color=colour, alpha=0.5)
     ax.set(ylabel=f"{kind} error" if studies[0].evaluations is None else f"{kind} error, in σ")
-    add_title(ax, title)
+    add_title(ax, _settings(studies)[0])
     return lines
 
 
 def _settings(studies: list[Study]) -> tuple[str, list[str]]:
-    """The schedule and the end time: in the title if all share it, or else after each label."""
+    """The schedule and the end time: what all share, for the title, and what each has alone."""
     shared, own = [], [""] * len(studies)
     for values in ([repr(s.schedule) for s in studies], [f"to t = {s.t:.6g}" for s in studies]):
         if len(set(values)) == 1:
