@@ -1,13 +1,18 @@
 """A call that cannot work gets the cause and the remedy, and not an error from inside JAX."""
 
+import re
+from pathlib import Path
+
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from typer.testing import CliRunner
 
 import vpsde_jax as vp
+from vpsde_jax.cli import app
 
 EULER, TABLE = diffrax.Euler(), vp.Discrete([0.1, 0.2])
 
@@ -81,3 +86,10 @@ def test_a_brownian_bridge_is_told_that_it_vanishes():
 def test_timings_cannot_be_in_another_order_than_a_study():
     with pytest.raises(ValueError, match=r"Sort the step counts \[8, 4\]"):
         vp.convergence.seconds(vp.Linear(), EULER, [8, 4], paths=2)
+
+
+def test_a_missing_argument_is_bad_input_with_every_typer_allowed():
+    assert CliRunner().invoke(app, ["check"]).exit_code == 2
+    # Before 0.18, typer runs the command without the argument under a recent click.
+    project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
+    assert tuple(map(int, re.search(r"typer>=(\d+)\.(\d+)", project).groups())) >= (0, 18)
