@@ -156,6 +156,74 @@ def test_a_score_s_custom_gradient_is_seen_as_it_is_now():
     assert_allclose([slope(1.0), slope(0.0)], [1, np.exp(0.209)], 0.01)
 
 
+def tanh_with_slope(kind, settings):
+    """tanh, whose rule gives it the slope that `settings` holds when JAX asks."""
+    if kind == "vjp":
+        function = jax.custom_vjp(jnp.tanh)
+        function.defvjp(lambda x: (function(x), None), lambda _, dy: (settings["slope"] * dy,))
+    elif kind == "root":
+        return lambda x: jax.lax.custom_root(
+            lambda y: y - x, x, lambda *_: jnp.tanh(x), lambda _, dy: settings["slope"] * dy
+        )
+    else:
+        function = jax.custom_jvp(jax.nn.relu if kind == "relu" else jnp.tanh)
+        function.defjvps(lambda dx, *_: settings["slope"] * dx)
+    return function
+
+
+def slope_of_flow(function):
+    def end(x):
+        score = lambda x, t: -function(x)  # noqa: E731
+        return vp.reverse.flow(LINEAR, score, x, 0.5, 0.1, steps=20).sum()
+
+    return jax.grad(end)(jnp.ones((1, 1)))[0, 0]
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp", "relu", "root"])
+def test_a_rule_given_to_a_function_of_jax_is_seen(kind, compilations):
+    # If the score's slope is -c, the flow's is e^((1 - c)Δγ), and Δγ = 1.214.
+    settings = {"slope": 1.0}
+    function = tanh_with_slope(kind, settings)
+    assert_allclose(slope_of_flow(function), 1, 1e-5)
+    settings["slope"] = 0.0
+    assert_allclose(slope_of_flow(function), np.exp(1.214), 0.01)
+    compiled = len(compilations)
+    assert_allclose(slope_of_flow(tanh_with_slope(kind, settings)), np.exp(1.214), 0.01)
+    # Newer versions of JAX make a root an operation that cannot be compared.
+    assert len(compilations) == compiled or kind == "root"
+
+
+def test_a_compilation_does_not_follow_the_rule_that_it_was_made_with():
+    settings = {"slope": 2.0}
+    function = tanh_with_slope("vjp", settings)
+    vp.reverse.flow(LINEAR, lambda x, t: -function(x), jnp.ones((1, 1)), 0.5, 0.1, steps=20)
+    settings["slope"] = 0.0
+    assert_allclose(slope_of_flow(tanh_with_slope("vjp", {"slope": 2.0})), np.exp(-1.214), 0.01)
+
+
+def test_a_batching_rule_is_seen(compilations):
+    def end(rate):
+        score = jax.custom_batching.custom_vmap(lambda x, t: -x)
+        score.def_vmap(lambda size, batched, x, t: (-rate * x, batched[0]))
+        return vp.reverse.flow(LINEAR, score, np.ones((2, 1)), 0.5, 0.1, steps=20)[0, 0]
+
+    assert_allclose([end(1.0), end(0.0)], [1, np.exp(1.214)], 0.01)
+    compiled = len(compilations)
+    end(0.0)
+    assert len(compilations) == compiled
+
+
+def test_a_rule_that_a_rule_calls_is_seen():
+    def slope_of_beta(slope):
+        inner = tanh_with_slope("jvp", {"slope": slope})
+        # Its derivative is tanh t, so with ᾱ = exp(-log cosh t) that is β.
+        log_cosh = jax.custom_jvp(lambda t: jnp.log(jnp.cosh(t)))
+        log_cosh.defjvp(lambda t, dt: (log_cosh(*t), inner(*t) * dt[0]))
+        return jax.grad(vp.FromAlphaBar(lambda t: jnp.exp(-log_cosh(t))).beta)(0.5)
+
+    assert_allclose([slope_of_beta(1.0), slope_of_beta(3.0)], [1, 3], 1e-4)
+
+
 def test_a_function_of_traced_values_is_not_run_in_float64():
     def end(rate):
         # Unlike *, lax.mul refuses to mix precisions.

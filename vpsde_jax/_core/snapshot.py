@@ -4,7 +4,7 @@
 for every fresh lambda. A snapshot is traced anew for each call, and is known by its operations.
 """
 
-import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,20 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .compiling import UserCode
+from .compiling import UserCode, is_tracing
 from .jaxprs import describe
 
-
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    operations: Hashable
-    jaxpr: core.Jaxpr = dataclasses.field(compare=False, repr=False)
+_KEPT = 64  # Programs. It is more than any function keeps compilations of.
 
 
 class Snapshot(UserCode):
     """Callable on arrays like those it was traced with. New numbers do not make a new pytree."""
 
-    program: _Program = eqx.field(static=True)
+    jaxpr: Any = eqx.field(static=True)  # The same object for equal programs.
     constants: list[Any]
 
     @classmethod
@@ -49,20 +45,34 @@ class Snapshot(UserCode):
         jaxpr = jaxpr.replace(
             constvars=[], invars=[*variables, *jaxpr.invars], eqns=equations, outvars=results
         )
-        return cls(_Program(describe(jaxpr), jaxpr), constants)
+        return cls(_shared(jaxpr), constants)
 
     def __call__(self, *args: jax.Array) -> jax.Array:
-        jaxpr: Any = self.program.jaxpr
         inputs = [
             jnp.asarray(value, variable.aval.dtype) if eqx.is_inexact_array(value) else value
-            for value, variable in zip((*self.constants, *args), jaxpr.invars, strict=True)
+            for value, variable in zip((*self.constants, *args), self.jaxpr.invars, strict=True)
         ]
-        return jnp.asarray(jax.core.eval_jaxpr(jaxpr, (), *inputs)[0])
+        return jnp.asarray(jax.core.eval_jaxpr(self.jaxpr, (), *inputs)[0])
 
 
 def fingerprint(function: Callable[..., Any], *examples: Any) -> Hashable:
     """A value that changes whenever the function's operations or numbers do."""
     return describe(_trace(function, examples))
+
+
+def _shared(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Any earlier jaxpr with the same operations, so that its compilations serve."""
+    operations = describe(jaxpr)
+    slot = _slot_for(operations)
+    # A caller's grad or vmap would run the earlier one's rules, which may have changed since.
+    if not slot or (is_tracing() and describe(slot[0].replace()) != operations):
+        slot[:] = [jaxpr]
+    return slot[0]
+
+
+@functools.lru_cache(_KEPT)
+def _slot_for(operations: Hashable) -> list[core.Jaxpr]:
+    return []
 
 
 def _trace(function: Callable[..., Any], examples: tuple[Any, ...]) -> core.ClosedJaxpr:
