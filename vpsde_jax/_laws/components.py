@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._core.affine import AffineMap
 from .._core.compiling import compiled
+from .._core.numerics import nan_unless
 from .._schedules.base import Schedule
 
 # XLA:CPU cannot vectorise a short trailing axis, so a short vector is held as a list of its
@@ -21,21 +22,33 @@ _NUMBERS_AT_ONCE = 2**22
 
 
 class Components(NamedTuple):
-    """A mixture's parameters, already checked."""
+    """A mixture's leaves, which an optimiser or `tree_at` may have set to anything."""
 
     weights: Float[Array, " k"]
     means: Float[Array, "k d"]
     covariances: Float[Array, "k d d"]
 
     def cast(self, dtype: Any) -> "Components":
-        return Components(*(jnp.asarray(values, dtype) for values in self))
+        """In `dtype`, with symmetric covariances, and weights that sum to 1 or else are NaN."""
+        weights, means, covariances = (jnp.asarray(values, dtype) for values in self)
+        weights = nan_unless((weights >= 0).all(), weights / weights.sum())
+        return Components(weights, means, (covariances + covariances.mT) / 2)
 
     @compiled
     def through(self, law: AffineMap) -> "Components":
         """The law of the map's output, if its input has this one."""
         weights, means, covariances = self.cast(law.factor.dtype)
+        # The noise could hide a negative eigenvalue.
+        weights = nan_unless(_are_semidefinite(jax.lax.stop_gradient(covariances)), weights)
         noise = law.variance * jnp.eye(means.shape[1], dtype=means.dtype)
         return Components(weights, law.mean(means), law.factor**2 * covariances + noise)
+
+
+def _are_semidefinite(covariances: Float[Array, "k d d"]) -> Bool[Array, ""]:
+    """Whether Cholesky's factorisation succeeds, once the diagonal is raised by its rounding."""
+    size, limits = covariances.shape[-1], jnp.finfo(covariances.dtype)
+    rounding = (size * limits.eps * covariances + limits.tiny) * jnp.eye(size, dtype=limits.dtype)
+    return jnp.isfinite(jnp.linalg.cholesky(covariances + rounding)).all()
 
 
 def denoised(
@@ -56,7 +69,7 @@ def posterior_moments(
     data: Components, law: AffineMap, x: Float[Array, "*n d"]
 ) -> tuple[Float[Array, "*n d"], Float[Array, "*n d"]]:
     """Given x = αx₀ + σε, the expected x₀ and x₀² in each coordinate."""
-    noised = data.through(law)
+    data, noised = data.cast(x.dtype), data.through(law)
     spreads = law.variance * jnp.linalg.solve(noised.covariances, data.covariances)
 
     def given(k: Array, pull: Vector) -> tuple[Vector, Vector]:
@@ -81,10 +94,11 @@ def _average_over_components(
     identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), roots.shape)
     precisions = jax.scipy.linalg.cho_solve((roots, True), identity)
     log_scales = jnp.log(jnp.diagonal(roots, axis1=1, axis2=2) * math.sqrt(2 * math.pi)).sum(axis=1)
-    # A finite stand-in for log 0 keeps ∞ - ∞ out of the running maximum.
-    present = mixture.weights > 0
+    # A weight of 0 has a derivative but no logarithm, so it stays outside the exponential.
+    present = mixture.weights != 0
     log_weights = jnp.log(jnp.where(present, mixture.weights, 1)) - log_scales
-    log_weights = jnp.where(present, log_weights, jnp.finfo(x.dtype).min / 2)
+    factors = jnp.where(present, 1, mixture.weights)
+    largest_exponent = math.log(jnp.finfo(x.dtype).max) / 2  # Keeps 0·∞ out of the derivatives.
     point = _split(x)
 
     def term(k: Array) -> tuple[Array, Any]:
@@ -98,11 +112,12 @@ def _average_over_components(
     def add_term(running: tuple[Array, Any], k: Array) -> tuple[tuple[Array, Any], None]:
         # The sums are kept relative to the largest term so far, so far tails do not underflow.
         (peak, sums), (log_joint, values) = running, term(k)
-        top = jax.lax.stop_gradient(jnp.maximum(peak, log_joint))
-        old, new = jnp.exp(peak - top), jnp.exp(log_joint - top)
+        top = jax.lax.stop_gradient(jnp.where(present[k], jnp.maximum(peak, log_joint), peak))
+        old = jnp.exp(peak - top)
+        new = factors[k] * jnp.exp(jnp.minimum(log_joint - top, largest_exponent))
         return (top, jax.tree.map(lambda a, b: old * a + new * b, sums, values)), None
 
-    numbers = jnp.arange(len(mixture.weights))
+    numbers = (jnp.arange(len(present)) + present.argmax()) % len(present)
     (peak, (total, sums)), _ = jax.lax.scan(add_term, term(numbers[0]), numbers[1:])
     log_density = (peak + jnp.log(total)).reshape(x.shape[:-1])
     return log_density, jax.tree.map(lambda value: value / total, sums)

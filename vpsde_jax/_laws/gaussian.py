@@ -10,7 +10,7 @@ from .._core.affine import AffineMap
 from .._core.compiling import compiled
 from .._core.formatting import format_call
 from .._core.inputs import Numbers, as_key, as_real, float_dtype
-from .._core.numerics import safe_sqrt
+from .._core.numerics import nan_unless, safe_sqrt
 from .._noise.source import standard_normal
 
 _root = jax.jit(safe_sqrt)  # Or else each of its operations would be compiled apart.
@@ -92,7 +92,8 @@ def as_shape(shape: int | tuple[int, ...]) -> tuple[int, ...]:
 @compiled
 def _sample(law: Gaussian, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     words, dtype = jax.random.key_data(key), float_dtype(law.mean)
-    return law.mean + law.std * standard_normal(words, shape + jnp.shape(law.mean), dtype)
+    shape += jnp.broadcast_shapes(jnp.shape(law.mean), jnp.shape(law.variance))
+    return law.mean + law.std * standard_normal(words, shape, dtype)
 
 
 @compiled
@@ -106,4 +107,5 @@ def _log_prob(law: Gaussian, x: Array) -> Array:
 @compiled
 def _score(law: Gaussian, x: Array) -> Array:
     deviation = x - law.mean
-    return -deviation / jnp.where((law.variance == 0) & (deviation == 0), 1, law.variance)
+    variance = jnp.where((law.variance == 0) & (deviation == 0), 1, law.variance)
+    return nan_unless(variance >= 0, -deviation / variance)

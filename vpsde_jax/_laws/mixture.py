@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._core.compiling import compiled
 from .._core.formatting import format_call
 from .._core.inputs import Numbers, as_finite, as_key, as_real, first_index, float_dtype, is_traced
+from .._core.numerics import nan_unless
 from .._noise.source import standard_normal
 from .._schedules.base import Schedule, as_schedule
 from . import components
@@ -22,6 +23,9 @@ class Mixture(eqx.Module):
     """Σₖ weightₖ·N(meanₖ, covarianceₖ): K Gaussians in d dimensions. It is a pytree.
 
     It stays a mixture under every schedule, so its ideal networks are known exactly.
+
+    An optimiser may change its leaves. Every method scales the weights to sum to 1 and takes the
+    symmetric part of each covariance. A negative weight or eigenvalue then gives NaN.
 
     Args:
         weights: Of shape `(K,)`, none negative. They are scaled to sum to 1.
@@ -71,6 +75,7 @@ class Mixture(eqx.Module):
 
         :meta private:
         """
+        _require_shapes(self.weights, self.means, self.covariances)
         return Components(self.weights, self.means, self.covariances)
 
     def sample(self, key: PRNGKeyArray, shape: int | tuple[int, ...] = ()) -> Float[Array, "*n d"]:
@@ -177,7 +182,9 @@ class Mixture(eqx.Module):
         return points
 
     def __repr__(self) -> str:
-        return format_call("Mixture", **self.components._asdict())
+        return format_call(
+            "Mixture", weights=self.weights, means=self.means, covariances=self.covariances
+        )
 
 
 @compiled
@@ -190,6 +197,7 @@ def _sample(mixture: Components, key: PRNGKeyArray, shape: tuple[int, ...]) -> A
         jax.random.key_data(noise_key), (chosen.size, size), mixture.means.dtype
     )
     roots = jnp.linalg.cholesky(mixture.covariances)
+    roots = nan_unless(jnp.isfinite(roots.sum() + mixture.weights.sum()), roots)
 
     def draw(k: Array, noise: Array) -> Array:
         return mixture.means[k] + (roots[k] * noise).sum(axis=-1)
@@ -198,11 +206,12 @@ def _sample(mixture: Components, key: PRNGKeyArray, shape: tuple[int, ...]) -> A
 
 
 def _require_shapes(weights: Any, means: Any, covariances: Any) -> None:
-    fits = means.ndim == 2 and means.size and weights.shape == means.shape[:1]
-    if not (fits and covariances.shape == (*means.shape, means.shape[1])):
+    weights, means, covariances = map(np.shape, (weights, means, covariances))
+    fits = len(means) == 2 and all(means) and weights == means[:1]
+    if not (fits and covariances == (*means, means[1])):
         raise ValueError(
             "weights, means and covariances must have shapes (K,), (K, d) and (K, d, d), not "
-            f"{weights.shape}, {means.shape} and {covariances.shape}."
+            f"{weights}, {means} and {covariances}."
         )
 
 

@@ -18,7 +18,8 @@ def as_data(mixture: Mixture | None) -> Mixture:
         return default_data()
     if not isinstance(mixture, Mixture):
         raise ValueError(f"mixture must be a Mixture, not {type(mixture).__name__}.")
-    return mixture
+    # Its leaves may have been changed, and the host reads them as they are.
+    return Mixture(*mixture.components)
 
 
 def as_paths(paths: int, data: Mixture) -> int:
