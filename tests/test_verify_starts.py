@@ -52,6 +52,38 @@ def test_a_fault_that_depends_on_the_start_fails(rng, fault, shape):
     assert report.cause == "x0" or "other coordinates" in fault or fault == "clipped x0", report
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "alpha"),
+    [
+        ((40_000,), np.float32, ALPHA),
+        ((40_000, 2), np.float32, ALPHA + 0.03 * SIGMA),
+        ((40_000, 2), np.float16, ALPHA),
+        ((40_000, 4), jax.numpy.bfloat16, ALPHA),
+        (IMAGES, np.float32, ALPHA),
+        (IMAGES, jax.numpy.bfloat16, ALPHA - 0.03 * SIGMA),
+    ],
+)
+def test_noise_that_is_reused_from_other_starts_fails(rng, shape, dtype, alpha):
+    x0, noise = draw(rng, shape)
+    # A few repeats leave every other statistic as it was.
+    reused = noise[rng.permutation(len(noise)) % (len(noise) * 3 // 4)]
+    wrong, right = (noised(x0, z, alpha).astype(dtype) for z in (reused, noise))
+    assert vp.verify.samples(wrong, LINEAR, x0, TS).cause == "repeats"
+    assert vp.verify.samples(right, LINEAR, x0, TS).verdict != "fail"
+
+
+def test_scalars_that_share_a_quarter_as_many_draws_fail(rng):
+    x0, noise = draw(rng, (40_000,))
+    samples = noised(x0, noise[rng.permutation(40_000) % 10_000])[:, :1]
+    assert vp.verify.samples(samples, LINEAR, x0, TS[:1]).verdict == "fail"
+
+
+def test_coordinates_that_share_noise_are_not_taken_for_repeats(rng):
+    x0, noise = draw(rng, (4000, 2))
+    samples = noised(x0, noise[..., :1])
+    assert vp.verify.samples(samples, LINEAR, x0, TS).cause == "coordinates"
+
+
 def test_wide_noise_is_not_blamed_on_the_start(rng):
     x0, noise = draw(rng, IMAGES)
     assert vp.verify.samples(noised(x0, 10 * noise), LINEAR, x0, TS).cause == "std"

@@ -3,21 +3,23 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt64
 from scipy import fft
 
 from .._report import Cause
 from .closest_pair import Pair, closest_pair, hashed_pair, unit_columns
-from .evidence import Evidence, evenly_spaced, hashed_columns
+from .evidence import Evidence, hashed_columns, row_hashes
 from .findings import Allowance, Finding, worst_of
-from .law import Law
+from .law import Law, evenly_spaced
 from .regions import Tiling, tilings, worst_box
 from .scores import correlation_score, count_score, product_score, std_score, tail_score
+from .starts import Slopes
 
 _MOST_COLUMNS = 4096
 _PAIR_PRODUCTS = 2**30  # The work that all pairs of coordinates may take, beyond these:
 _PAIR_PATHS = 128
 _LEAST_PAIR_TIMES = 8
+_EQUAL_SEEDS = 2.0**-32  # The chance that two paths of a correct program have the same seed.
 
 
 def dependence_findings(
@@ -27,9 +29,14 @@ def dependence_findings(
     times = np.flatnonzero(law.std > 0)
     if len(evidence.first_paths) < 3 or not times.size:
         return
-    yield _repeats(evidence, times)
+    yield _repeats(evidence, allowed, times)
+    copies = list(_coordinate_pairs(evidence, times)) if law.mean.shape[1] > 1 else []
+    if evidence.slopes is not None:
+        copies.append(_near_repeats(evidence, evidence.slopes, allowed))
+        # Copied paths and copied coordinates each upset the other's test, so the clearer is first.
+        copies.sort(key=lambda finding: -finding.score)
+    yield from copies
     if law.mean.shape[1] > 1:
-        yield from _coordinate_pairs(evidence, times)
         yield _lags(evidence.first_paths, "coordinates", law, allowed, times)
         yield _shared_noise(evidence, allowed)
         yield from _neighbours(evidence)
@@ -42,18 +49,53 @@ def dependence_findings(
         yield from _between_times(evidence, allowed)
 
 
-def _repeats(evidence: Evidence, times: np.ndarray) -> Finding:
-    law, count = evidence.law, len(evidence.hashes)
+def _repeats(evidence: Evidence, allowed: Allowance, times: np.ndarray) -> Finding:
+    law = evidence.law
     # Correct float32 samples repeat single values, and 32-bit seeds repeat whole paths. Only one
     # time's worth of randomness counts, because all times may share one ε.
-    grain = 4 * evidence.coarse_spacing
-    per_value = np.minimum(
-        grain * (1 + (law.magnitude / law.scale)[:, hashed_columns(law.mean.shape[1])]), 1
-    )
-    chance = per_value[times].prod(axis=1).min() + 2.0**-32
-    repeats = np.count_nonzero(np.diff(np.sort(evidence.hashes)) == 0)
-    score = count_score(repeats, count, 0, min(chance * count / 2, 1))
-    message = f"{repeats:,} of {count:,} paths repeat another, from a reused seed or rounding"
+    means = (law.magnitude / law.scale)[:, hashed_columns(law.mean.shape[1])]
+    chances = _cell_chance(0, means, evidence.coarse_spacing, allowed.std)
+    return _collisions(evidence.hashes, chances[times].min(), "another")
+
+
+def _near_repeats(evidence: Evidence, slopes: Slopes, allowed: Allowance) -> Finding:
+    """The same noise from another start is rounded differently, so count paths that share a cell.
+
+    A cell must be wider than the error in the noise, and too narrow to be shared by chance. So
+    widths are tried from σ down to rounding, with the law's factor on x₀ and the best fitting one.
+    """
+    law, spacing, (time, columns, noise) = evidence.law, evidence.coarse_spacing, slopes.noise
+    offsets = slopes.starts.offsets[:, columns] / law.std[time]
+    excess = (slopes.tolerated_gain(law, allowed.mean[time, 0]) - law.gain)[time]
+    means = law.mean[time, columns] / law.std[time] + law.gain[time] * offsets
+    findings = [Finding("repeats", 0.0, 1, "")]
+    # Powers of 2 would put the cells' edges on the values to which samples are rounded.
+    widths = 3.0 ** np.arange(0, np.log(spacing) / np.log(3), -1)
+    for width in widths:
+        chance = _cell_chance(width, means, spacing, allowed.std[time]).mean()
+        if chance * len(noise) < 2:
+            for values in (noise, noise - excess * offsets):
+                hashes = row_hashes(np.floor(values / width).astype(np.int64))
+                findings.append(_collisions(hashes, chance, "the noise of another"))
+        if chance < _EQUAL_SEEDS:
+            break
+    return max(findings, key=lambda finding: finding.score)._replace(tests=2 * len(widths))
+
+
+def _cell_chance(
+    width: float, means: Float[np.ndarray, "n columns"], spacing: float, std_allowed: np.ndarray
+) -> Float[np.ndarray, " n"]:
+    """A bound on the chance that a rounded sample falls in any one cell. All is in units of σ."""
+    density = 1 / (np.sqrt(2 * np.pi) * np.maximum(1 - std_allowed, spacing))
+    # The sum is rounded, and the noise may itself have been drawn in the samples' precision.
+    return np.minimum(density * (width + 2 * spacing * abs(means)) + 2 * spacing, 1).prod(axis=1)
+
+
+def _collisions(hashes: UInt64[np.ndarray, " paths"], chance: float, what: str) -> Finding:
+    """Equal hashes, where any two are equal with at most this `chance`."""
+    count, repeats = len(hashes), np.count_nonzero(np.diff(np.sort(hashes)) == 0)
+    score = count_score(repeats, count, 0, min((chance + _EQUAL_SEEDS) * count / 2, 1))
+    message = f"{repeats:,} of {count:,} paths repeat {what}, from a reused seed or rounding"
     return Finding("repeats", float(score), 1, message)
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, UInt64
 from ..._core.inputs import first_index
 from ..._laws.moments import Moments
 from .histograms import COARSE_EDGES, EDGES, add_to_histograms
-from .law import Law
+from .law import Law, evenly_spaced
 from .power import MOST_UNPOOLED
 from .starts import Slopes
 
@@ -158,16 +158,15 @@ def _group_sums(
 def _hashes(z: Float[np.ndarray, "paths times size"]) -> UInt64[np.ndarray, " paths"]:
     paths, times, size = z.shape
     columns = hashed_columns(size)
-    multipliers = np.random.default_rng(0).integers(2**64, size=times * len(columns), dtype="u8")
-    rows = z[:, :, columns].reshape(paths, len(multipliers))
-    return rows.astype(np.float32).view(np.uint32).astype(np.uint64) @ multipliers
+    rows = z[:, :, columns].reshape(paths, times * len(columns))
+    return row_hashes(rows.astype(np.float32).view(np.uint32))
+
+
+def row_hashes(rows: Int[np.ndarray, "rows columns"]) -> UInt64[np.ndarray, " rows"]:
+    multipliers = np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype="u8")
+    return rows.astype(np.uint64) @ multipliers
 
 
 def hashed_columns(size: int) -> Int[np.ndarray, " n"]:
     """The coordinates by which a repeated path is recognised."""
     return evenly_spaced(size, _HASHED_COLUMNS)
-
-
-def evenly_spaced(length: int, most: int) -> Int[np.ndarray, " n"]:
-    """Up to `most` evenly spaced indices below `length`."""
-    return np.linspace(0, length - 1, min(length, most)).round().astype(int)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from ..._laws.closed_form import marginals
 from ..._schedules.base import Schedule
@@ -84,3 +84,8 @@ class Law:
 def spacing_of(dtype: Any) -> float:
     """The relative spacing of a sample's type. Whole numbers count as float64."""
     return float(jnp.finfo(dtype if jnp.issubdtype(dtype, jnp.floating) else np.float64).eps)
+
+
+def evenly_spaced(length: int, most: int) -> Int[np.ndarray, " n"]:
+    """Up to `most` evenly spaced indices below `length`."""
+    return np.linspace(0, length - 1, min(length, most)).round().astype(int)

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from .._report import Cause
-from .evidence import Evidence, evenly_spaced
+from .evidence import Evidence
 from .findings import Allowance, Finding, worst_of
+from .law import evenly_spaced
 from .regions import tilings, worst_box
 from .scores import mean_score, std_score
 from .starts import Slopes, Starts

@@ -5,9 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from .law import Law
+from .law import Law, evenly_spaced
+
+# Two paths fall within the same σ in all of these less often than 32-bit seeds are equal.
+_NOISE_COLUMNS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +37,15 @@ class Starts:
 
     def slopes(self, chunks: Iterable[np.ndarray], law: Law) -> "Slopes":
         """Regress the paths on their starts, in each coordinate at each time."""
-        products = np.zeros_like(law.mean)
+        products, noise = np.zeros_like(law.mean), []
+        time = int(np.argmax(np.arctan2(law.std, np.abs(law.gain))))
+        columns = evenly_spaced(len(self.std), _NOISE_COLUMNS)
         for chunk, offsets in self._beside(self.moved_to_centre(chunks, law.gain)):
             errors = chunk.reshape(-1, *law.mean.shape) - law.mean
             products += np.einsum("ptd,pd->td", errors, offsets)
+            noise.append(errors[:, time, columns] / law.scale[time])
         unit = len(self.offsets) * np.where(self.std > 0, self.std, np.inf) * law.scale
-        return Slopes(self, products / unit)
+        return Slopes(self, products / unit, Noise(time, columns, np.concatenate(noise)))
 
     def _beside(self, chunks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         first = 0
@@ -48,11 +54,20 @@ class Starts:
             first += len(chunk)
 
 
+class Noise(NamedTuple):
+    """Each path's ε in a few coordinates, at the time when the start blurs it least."""
+
+    time: int
+    columns: Int[np.ndarray, " columns"]
+    values: Float[np.ndarray, "paths columns"]
+
+
 class Slopes(NamedTuple):
     """The error of a path's mean, in σ, if it starts one std of the data above the centre."""
 
     starts: Starts
     errors: Float[np.ndarray, "times size"]  # Each is as noisy as a coordinate's mean.
+    noise: Noise
 
     def tolerated_gain(self, law: Law, tolerance: float) -> Float[np.ndarray, " times"]:
         """The factor on x₀ that fits best, among those within `tolerance` of the law's.
