@@ -33,7 +33,8 @@ def time_grid(
         steps: The number of steps.
         spacing: What is evenly spaced: t for "uniform", √t for "quadratic", the log-SNR for
             "log-snr", or (σ/α)^(1/7) for "karras". If σ = 0 at `t_min`, the last two begin after
-            one step, at a table's first entry or at σ/α = 0.002.
+            one step, at a table's first entry or at σ/α = 0.002. They also give a step to each
+            run of betas that are 0.
         t_min: The first time, by default 0.
         t_max: The last time. By default it is the schedule's, or just short of that if β or g is
             infinite there.
@@ -106,8 +107,21 @@ def _by_noise(schedule: Schedule, start: float, end: float, steps: int, spacing:
             f"The log-SNR of {schedule} goes from {highest:g} at t = {start:g} to {lowest:g} at "
             f"t = {end:g}, so {spacing} times cannot be spaced by it. Choose other ends."
         )
+    # A step that spans a pause in the noising never shrinks, so each pause gets a step of its own.
+    pauses = _edges_of_pauses(schedule, start, end)
+    pauses = pauses if len(pauses) < steps else pauses[:0]
+    steps -= len(pauses)
     levels = np.linspace(highest, lowest, steps + 1)
     if spacing == "karras":
         first, last = np.exp(-log_snrs / (2 * KARRAS_POWER))
         levels = -2 * KARRAS_POWER * np.log(np.linspace(first, last, steps + 1))
-    return np.concatenate([[start], np.asarray(schedule.time_at(levels))[1:-1], [end]])
+    inner = np.append(np.asarray(schedule.time_at(levels))[1:-1], pauses)
+    return np.concatenate([[start], np.sort(inner), [end]])
+
+
+def _edges_of_pauses(schedule: Schedule, start: float, end: float) -> Float[np.ndarray, " edges"]:
+    """The knots at which the log-SNR stops or resumes falling, as around a table's β of 0."""
+    knots = np.asarray(schedule.knots, np.float64)
+    knots = np.unique(knots[(start < knots) & (knots < end)])
+    paused = np.diff(schedule.log_snr(np.concatenate([[start], knots, [end]]))) == 0
+    return knots[paused[1:] != paused[:-1]]
