@@ -41,7 +41,7 @@ def test_it_is_the_density_at_time_zero(schedule, first_sigma):
 def test_steps_that_are_too_long_are_refused():
     narrow = vp.Mixture(WEIGHTS, MEANS, 1e-3 * COVARIANCES)
     with pytest.raises(ValueError, match=r"too long for x\[.*more steps"):
-        run(vp.RectifiedFlow(), np.linspace(*MEANS, 4, dtype=np.float32), narrow)
+        run(vp.RectifiedFlow(), np.linspace(*MEANS, 4, dtype=np.float32), narrow, steps=100)
 
 
 def test_a_jump_to_no_signal_is_refused():

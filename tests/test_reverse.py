@@ -136,7 +136,9 @@ def test_the_flow_there_and_back(key):
 
 def test_euler_in_reverse_follows_a_recursion(key):
     grid, x = np.linspace(1, 1e-3, 1001), np.array([[0.5], [-1]])
-    ends = vp.reverse.sample(LINEAR, score_of(GAUSSIAN), x, 1.0, 1e-3, key=key)
+    ends = vp.reverse.sample(
+        LINEAR, score_of(GAUSSIAN), x, 1.0, 1e-3, key=key, solver=diffrax.Euler()
+    )
     path = vp.GridBrownianPath(-grid, (2, 1), key)
     increments = np.asarray(jax.jit(jax.vmap(path.evaluate))(path.ts[:-1], path.ts[1:]))
     for t, dw in zip(grid[:-1], increments, strict=True):
@@ -186,7 +188,7 @@ def test_jit_vmap_and_grad(key, x64):
         ),
         (lambda run: vp.Mixture([1], [0], [1]), "shapes"),
         (lambda run: run(t_start=0.1, t_end=0.9), "must be above"),
-        (lambda run: run(schedule=vp.Cosine()), "infinite at t = 1"),
+        (lambda run: run(schedule=vp.Cosine(), steps=10), "infinite at t = 1"),
         (lambda run: run(score=lambda x, t: x.sum()), "must return that shape"),
         (lambda run: run(solver=vp.Exact()), "forward process"),
         (lambda run: run(ts=[0.2, 0.5]), "in order from t_start = 1"),

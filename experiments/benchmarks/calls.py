@@ -107,12 +107,12 @@ def reverse(scale):
 
     compare(
         "`reverse.sample`, 1000 steps",
-        partial(vp.reverse.sample, SCHEDULE, score, x, 1.0, 0.001, key=KEY),
+        partial(vp.reverse.sample, SCHEDULE, score, x, 1.0, 0.001, key=KEY, steps=1000),
         "scan",
         fastest_jax(lambda key, x: peers.reverse_scan(key, score, x, 1000), x),
     )
-    compare("`reverse.flow`, 100 steps", partial(vp.reverse.flow, SCHEDULE, score, x, 1.0, 0.001))
-    compare("`reverse.log_prob`, 100 steps", partial(vp.reverse.log_prob, SCHEDULE, score, x))
+    compare("`reverse.flow`", partial(vp.reverse.flow, SCHEDULE, score, x, 1.0, 0.001))
+    compare("`reverse.log_prob`", partial(vp.reverse.log_prob, SCHEDULE, score, x))
 
 
 def verdicts(scale):

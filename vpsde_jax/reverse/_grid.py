@@ -25,8 +25,8 @@ class Padded(NamedTuple):
     times: Float[Any, " capacity+1"]
 
 
-def default_steps(schedule: Schedule, ends: Float[Any, "2"], count: int) -> StepsLike:
-    """Equal steps if the variance is preserved. In EDM, one would span the data's scale."""
+def usual_steps(schedule: Schedule, ends: Float[Any, "2"], count: int) -> StepsLike:
+    """For a solver given alone: equal steps, unless one would span the data's scale, as in EDM."""
     return count if schedule.preserves_variance else _karras_times(schedule, ends, count)
 
 

@@ -1,11 +1,8 @@
-"""The log-density of the data, by the probability flow.
-
-Write α = r cos θ and σ = r sin θ. For z = x/r, the flow of every process is then
-dz/dθ = -tan θ (z + r·score). No β appears, so one that jumps or is infinite does no harm.
-"""
+"""The log-density of the data: that of the noise, and how the flow stretches volume on the way."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import diffrax
@@ -22,20 +19,26 @@ from .._core.workarounds import with_forward_mode, with_invariant_inputs
 from .._schedules.base import Schedule, as_schedule
 from .._schedules.time_grid import StepsLike, is_grid
 from .._stepping.stability import FEW_STEPS
+from ._angle import (
+    ACCURACY,
+    FINEST_SCALE,
+    Angles,
+    cut_short_error,
+    error_in_sigmas,
+    mean_square,
+    polar,
+    solve_in_angle,
+)
 from ._grid import as_rising_steps, covers
-from ._process import Score, as_batch, as_score
+from ._process import Score, as_batch, as_score, require_finite_noise
 
 Prior = Callable[[Float[Array, "*shape"]], Float[Array, ""]]
 # The states z, and the log of the factor by which the flow has stretched the volume around each.
 State = tuple[Float[Array, "batch *shape"], Float[Array, " batch"]]
 
-# The score is called between these values of σ/α. At 0 a noise prediction over σ is infinite, and
-# at infinity the slope is 0·∞.
-_LEAST_LEVEL, _MOST_LEVEL = 1e-4, 1e4
-_USUAL_LOG_LEVELS = 3.0  # Steps lengthen where log σ/α is further than this from 0.
-_TOLERANCE = 0.01  # On the solver's estimate of its own error, in nats for one coordinate.
-_UNDERESTIMATE = 10  # Between narrow modes, the true error is larger than the estimate.
-_LEAST_DATA_SIZE = 5.0
+_STEP_TOLERANCE = 1e-4  # In nats for one coordinate. 100 steps then stay within `ACCURACY`.
+_USUAL_LOG_LEVELS = 3.0  # A count of steps lengthens where log σ/α is further than this from 0.
+_UNDERESTIMATE = 10  # In fixed steps between narrow modes, the true error passes the estimate.
 _DIRECTIONS_AT_ONCE = 32  # Bounds the memory of an exact divergence.
 
 
@@ -45,7 +48,7 @@ def log_prob(
     x: Numbers,
     *,
     prior: Prior | None = None,
-    steps: StepsLike = 100,
+    steps: StepsLike | None = None,
     key: PRNGKeyArray | None = None,
 ) -> Float[Array, " batch"]:
     """The log-density at time 0 of the model that `score` defines.
@@ -59,9 +62,8 @@ def log_prob(
         x: The states at time 0, of shape `(batch, *shape)`.
         prior: A JAX function that gives the log-density of one state at `t_max`, as one number. By
             default, that of N(0, σ²) with the σ of `t_max`.
-        steps: A number of steps, which are spaced by the log-SNR, or the times to step to, from 0
-            to `t_max`. Each step calls the score six times. If 100 or more prove too few, a
-            direct call takes 4 and then 16 times as many.
+        steps: By default, the solver chooses them. Otherwise a number of steps, which are spaced by
+            the log-SNR, or the times to step to, from 0 to `t_max`. Each calls the score six times.
         key: If given, the divergence is Hutchinson's unbiased estimate, which takes one derivative
             of the score for each call. Without it, the exact one takes one for each coordinate.
 
@@ -70,57 +72,37 @@ def log_prob(
 
     Raises:
         ValueError: If the result is not finite, or if the solver cannot vouch for 0.01·√d
-            nats in d coordinates. It does not try to with fewer than 100 steps.
+            nats in d coordinates. It does not try to if given fewer than 100 steps.
     """
     x, schedule = as_batch(x), as_schedule(schedule)
     ends = schedule.checked_times([0.0, schedule.t_max], "t_max", x.dtype)
-    if not is_traced(sigma := schedule.sigma(ends)) and np.isinf(sigma).any():
-        raise ValueError(
-            f"σ is infinite at the end of {schedule}, so there is no prior there. Use a process "
-            "whose σ stays finite, such as the one that it unscales."
-        )
-    steps = as_rising_steps(schedule, steps, ends)
+    require_finite_noise(schedule, ends)
+    steps = None if steps is None else as_rising_steps(schedule, steps, ends)
     key = None if key is None else as_key(key)
     density = None if prior is None else _as_prior(prior, x)
-    current = as_score(score, x)
-    for attempt in _attempts(steps):
-        result, (unresolved, too_narrow, cut_short) = _log_prob(
-            schedule, current, density, x, ends, attempt, key
-        )
-        if is_traced(result):
-            return result
-        if np.any(too_narrow | cut_short) or not np.any(unresolved):
-            break
-    if np.any(too_narrow):
+    result, faults = _log_prob(schedule, as_score(score, x), density, x, ends, steps, key)
+    if is_traced(result) or np.isfinite(result).all():
+        return result
+    unresolved, too_narrow, cut_short = np.asarray(faults)
+    if too_narrow.any():
         raise ValueError(
-            f"Near x[{np.argmax(too_narrow)}], the density is too narrow to follow from σ/α = "
-            f"{_LEAST_LEVEL:g}, where the score is first called. Scale the data up, or add noise "
-            "of std 0.001 to it, as dequantising does."
+            f"Near x[{too_narrow.argmax()}], the density is too narrow for {x.dtype} to resolve. "
+            "Add noise of std 0.001 to the data, as dequantising does, or use float64."
         )
-    if np.any(cut_short):
+    if cut_short.any():
+        raise cut_short_error(schedule, cut_short.argmax())
+    if unresolved.any():
+        remedy = "Use more steps, or leave steps out."
+        if steps is None:
+            remedy = "Leave that state out, or pass a large number of steps."
         raise ValueError(
-            f"On {schedule}, α drops to 0 while x[{np.argmax(cut_short)}] still shows through the "
-            "noise, and no flow can follow that. Scale the data to a size of about 1, and let "
-            "α/σ fall below 0.02 before any β of 1."
+            f"The steps are too long for x[{unresolved.argmax()}], near which the score changes "
+            f"fast, as it does between narrow modes, or jumps. {remedy}"
         )
-    if np.any(unresolved):
-        raise ValueError(
-            f"The steps are too long for x[{np.argmax(unresolved)}], near which the score changes "
-            "fast, as it does between narrow modes, or jumps, as it does if a network rounds t. "
-            f"Use more steps than {len(attempt) - 1 if is_grid(attempt) else attempt:,}."
-        )
-    if not np.isfinite(result).all():
-        raise ValueError(
-            f"The log-density of x[{np.argmin(np.isfinite(result))}] is NaN or infinite on "
-            f"{schedule}. The score and its derivative must be finite from σ/α = {_LEAST_LEVEL:g} "
-            "on, and the prior must be finite. If they are, use more steps."
-        )
-    return result
-
-
-def _attempts(steps: Any) -> list[Any]:
-    """The steps to try in turn, until some are short enough."""
-    return [steps] if is_grid(steps) else [steps, 4 * steps, 16 * steps]
+    raise ValueError(
+        f"The log-density of x[{np.argmin(np.isfinite(result))}] is NaN or infinite on {schedule}. "
+        "The prior must be finite, and so must the score and its derivative wherever σ > 0."
+    )
 
 
 def _as_prior(prior: Prior, x: Float[Any, "batch *shape"]) -> Snapshot:
@@ -153,107 +135,95 @@ def _log_prob(
     key: PRNGKeyArray | None,
 ) -> tuple[Float[Array, " batch"], Bool[Array, "3 batch"]]:
     """The log-densities, and where they fail: by long steps, narrow data, or a signal cut short."""
-    size, sigma = math.prod(x.shape[1:]), schedule.sigma(ends)
-    first_radius, last_radius = jnp.hypot(schedule.alpha(ends), sigma)
+    size, (radii, angles) = math.prod(x.shape[1:]), polar(schedule, ends)
+    valid = jnp.isfinite(radii).all() & (covers(steps, ends) if is_grid(steps) else True)
     probes = None if key is None else jax.random.rademacher(key, x.shape, x.dtype)
-    angles = _angles(schedule, ends, steps)
-    (z, stretch), error, first_stretch = _follow_flow(
-        schedule, score, x / first_radius, probes, ends, angles
+    (z, stretch), faults = _follow_flow(
+        Angles.between(schedule, ends),
+        score,
+        x / radii[0],
+        probes,
+        jnp.where(valid, angles, 0),
+        steps,
     )
 
-    noised = last_radius * z
+    noised = radii[1] * z
     if prior is None:
-        density = jax.scipy.stats.norm.logpdf(noised, 0, sigma[1]).reshape(len(x), -1).sum(axis=1)
+        densities = jax.scipy.stats.norm.logpdf(noised, 0, schedule.sigma(ends[1]))
+        density = densities.reshape(len(x), -1).sum(axis=1)
     else:
         density = jax.vmap(prior)(noised).astype(x.dtype)
-    result = density + stretch + size * jnp.log(last_radius / first_radius)
-    # In a shorter run, the error is what an experiment sets out to see.
-    tolerance = _TOLERANCE * math.sqrt(size)
-    unresolved = (_UNDERESTIMATE * error > tolerance) & (len(angles) > FEW_STEPS)
-    # Below the first call the score is held fixed. The error goes as the square of the stretch.
-    held = jnp.maximum(jnp.arctan(jnp.exp(_log_levels(schedule, ends)[0])) - angles[0], 0)
-    held_stretch = first_stretch * (held / jnp.maximum(angles[1] - angles[0], _LEAST_LEVEL)) ** 2
-    too_narrow = 16 * held_stretch**2 / size > tolerance
-    valid = covers(steps, ends) if is_grid(steps) else True
-    # One slope bridges the angles past the last call. Its error is the square of the signal there,
-    # and the data may be larger than the states that were given.
-    jump = angles[-1] - _angle_of(schedule, _time_of(schedule, ends, angles[-1]))
-    squares = jnp.mean(x.reshape(len(x), -1) ** 2, axis=1)
-    cut_short = jump**2 * jnp.maximum(squares, _LEAST_DATA_SIZE**2) > _TOLERANCE
-    faults = jnp.stack([unresolved, too_narrow, cut_short])
+    result = density + stretch + size * jnp.log(radii[1] / radii[0])
     return nan_unless(valid & ~faults.any(axis=0), result), faults
-
-
-def _angles(schedule: Schedule, ends: Float[Array, "2"], steps: Any) -> Float[Array, " nodes"]:
-    """θ at each node. Steps in log σ/α suit data of any scale. They are shortest near scale 1."""
-    if is_grid(steps):
-        return _angle_of(schedule, steps)
-    first, last = _angle_of(schedule, ends)
-    lowest, highest = jnp.arcsinh(_log_levels(schedule, ends) / _USUAL_LOG_LEVELS)
-    log_levels = _USUAL_LOG_LEVELS * jnp.sinh(jnp.linspace(lowest, highest, steps + 1)[1:-1])
-    inner = jnp.arctan(jnp.exp(log_levels))
-    return jnp.concatenate([first[None], inner, last[None]])
-
-
-def _angle_of(schedule: Schedule, t: Float[Array, "*n"]) -> Float[Array, "*n"]:
-    return jnp.arctan2(schedule.sigma(t), schedule.alpha(t))
-
-
-def _time_of(schedule: Schedule, ends: Float[Array, "2"], angle: Array) -> Float[Array, ""]:
-    """The time at which θ is `angle`, or the nearest at which the score can be called."""
-    lowest, highest = jnp.arctan(jnp.exp(_log_levels(schedule, ends)))
-    log_snr = -2 * jnp.log(jnp.tan(jnp.clip(angle, lowest, highest)))
-    most, least = jax.lax.stop_gradient(schedule).log_snr(jax.lax.stop_gradient(ends))
-    t = schedule.time_at(jnp.clip(log_snr, least, most))
-    # α may fall to 0 from one representable time to the next.
-    return jnp.where(schedule.alpha(t) > 0, t, t * (1 - epsilon(t)))
-
-
-def _log_levels(schedule: Schedule, ends: Float[Array, "2"]) -> Float[Array, "2"]:
-    """The range of log σ/α in which the score is called. It only places the nodes."""
-    own = -jax.lax.stop_gradient(schedule).log_snr(jax.lax.stop_gradient(ends)) / 2
-    usable = jnp.clip(own, math.log(_LEAST_LEVEL), math.log(_MOST_LEVEL))
-    # A process that has noise at both ends keeps its whole range.
-    return jnp.where(jnp.isfinite(own).all(), own, jnp.clip(usable, own[0], own[1]))
 
 
 @with_invariant_inputs
 def _follow_flow(
-    schedule: Schedule,
+    mesh: Angles,
     score: Score,
     z: Float[Array, "batch *shape"],
     probes: Float[Array, "batch *shape"] | None,
     ends: Float[Array, "2"],
-    angles: Float[Array, " nodes"],
-) -> tuple[State, Float[Array, " batch"], Float[Array, " batch"]]:
-    """The state at the last angle, an estimate of the error in nats, and the first stretch."""
+    steps: Any,
+) -> tuple[State, Bool[Array, "3 batch"]]:
+    """The state at the last angle, and `_log_prob`'s faults."""
 
-    def slope(angle: Array, state: State, _: None) -> State:
-        t = _time_of(schedule, ends, angle)
-        alpha, sigma = schedule.alpha(t), schedule.sigma(t)
-        radius, level = jnp.hypot(alpha, sigma), jnp.minimum(sigma / alpha, jnp.abs(jnp.tan(angle)))
-
-        def velocity(z: Array) -> Array:
-            return -level * (z + radius * score(radius * z, t).astype(z.dtype))
-
-        return jax.vmap(lambda z, probe: _with_divergence(velocity, z, probe))(state[0], probes)
-
-    term, solver = diffrax.ODETerm(slope), with_forward_mode(diffrax.Tsit5())  # type: ignore[arg-type]
-
-    # diffeqsolve would not give the error estimates of fixed steps.
-    @jax.checkpoint
-    def step(carry: Any, span: tuple[Array, Array]) -> tuple[Any, Any]:
-        before, memory = carry
-        state, error, _, memory, _ = solver.step(term, *span, before, None, memory, False)
-        return (state, memory), (_in_nats(error, before[0], state[0], span), state[1])
+    def slope(angle: Array, state: State) -> State:
+        with_divergence = partial(_with_divergence, mesh.velocity(score, angle))
+        return jax.vmap(with_divergence)(state[0], probes)
 
     start = (z, jnp.zeros(len(z), z.dtype))
+    if steps is None:
+        saved, unresolved = solve_in_angle(slope, start, ends[0], ends[1:], _error, _STEP_TOLERANCE)
+        end = (saved[0][0], saved[1][0])
+    else:
+        end, unresolved = _in_fixed_steps(slope, start, _nodes(mesh, ends, steps))
+
+    # The flow sees no detail below its first call or below rounding. Data of std s has a divergence
+    # of θ/s² in each coordinate there.
+    first = mesh.angles[0]
+    divergence = jax.lax.stop_gradient(slope(first, start)[1]) / z[0].size
+    resolution = jnp.maximum(first - ends[0], 8 * epsilon(z) * jnp.sqrt(mean_square(z)))
+    too_narrow = resolution**2 * divergence > ACCURACY**2 * first
+    return end, jnp.stack([unresolved, too_narrow, mesh.cut_short(ends[1], z)])
+
+
+def _error(error: State, before: State, after: State, span: tuple[Array, Array]) -> Array:
+    """A step's error in nats for one coordinate, or in σ if that is larger."""
+    nats = _in_nats(error, before[0], after[0], span) / math.sqrt(after[0][0].size)
+    return jnp.maximum(nats, error_in_sigmas(error[0], before[0], after[0], span))
+
+
+def _nodes(mesh: Angles, ends: Float[Array, "2"], steps: Any) -> Float[Array, " nodes"]:
+    """θ at each node. Steps in log σ/α suit data of any scale. They are shortest near scale 1."""
+    if is_grid(steps):
+        return polar(mesh.schedule, steps)[1]
+    levels = jnp.tan(mesh.angles[jnp.array([0, -1])])
+    levels = levels.clip(FINEST_SCALE, 1 / FINEST_SCALE).clip(*levels)
+    lowest, highest = jnp.arcsinh(jnp.log(levels) / _USUAL_LOG_LEVELS)
+    log_levels = _USUAL_LOG_LEVELS * jnp.sinh(jnp.linspace(lowest, highest, steps + 1)[1:-1])
+    return jnp.concatenate([ends[:1], jnp.arctan(jnp.exp(log_levels)), ends[1:]])
+
+
+def _in_fixed_steps(
+    slope: Callable[[Array, State], State], start: State, angles: Float[Array, " nodes"]
+) -> tuple[State, Bool[Array, " batch"]]:
+    """The last state, and where steps were too long. diffeqsolve would not give their errors."""
+    term = diffrax.ODETerm(lambda angle, state, _: slope(jnp.asarray(angle), state))
+    solver = with_forward_mode(diffrax.Tsit5())
+
+    @jax.checkpoint
+    def step(carry: Any, span: tuple[Array, Array]) -> tuple[Any, Array]:
+        before, memory = carry
+        state, error, _, memory, _ = solver.step(term, *span, before, None, memory, False)
+        return (state, memory), _in_nats(error, before[0], state[0], span)
+
     with jax.default_matmul_precision("highest"):
         memory = solver.init(term, angles[0], angles[1], start, None)
-        (end, _), (errors, stretches) = jax.lax.scan(
-            step, (start, memory), (angles[:-1], angles[1:])
-        )
-    return end, *jax.lax.stop_gradient((errors.sum(axis=0), stretches[0]))
+        (end, _), errors = jax.lax.scan(step, (start, memory), (angles[:-1], angles[1:]))
+    too_long = _UNDERESTIMATE * errors.sum(axis=0) > ACCURACY * math.sqrt(start[0][0].size)
+    # In a shorter run, the error is what an experiment sets out to see.
+    return end, too_long & (len(angles) > FEW_STEPS)
 
 
 def _in_nats(error: State, before: Array, after: Array, span: tuple[Array, Array]) -> Array:

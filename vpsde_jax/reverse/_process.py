@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from .._core.inputs import Numbers, as_state
+from .._core.inputs import Numbers, as_state, is_traced
 from .._core.numerics import differentiated_as
 from .._core.snapshot import Snapshot
+from .._schedules.base import Schedule
 from .._stepping.terms import Forward, Process, Span
 
 Score = Callable[[Float[Array, "*shape"], Float[Array, ""]], Float[Array, "*shape"]]
@@ -51,6 +53,15 @@ def as_batch(x: Numbers) -> Float[Any, "batch *shape"]:
             "x must be a batch of states, of shape (batch, ...). For one, use x[None]."
         )
     return x
+
+
+def require_finite_noise(schedule: Schedule, ends: Float[Any, "2"]) -> None:
+    if not is_traced(sigma := schedule.sigma(ends)) and np.isinf(sigma).any():
+        raise ValueError(
+            f"σ is infinite at t = {np.max(ends):g} on {schedule}, so the state has no law there. "
+            "Stop short of that, or use a process whose σ stays finite, such as the one that it "
+            "unscales."
+        )
 
 
 def as_score(score: Score, x: Float[Any, "batch *shape"]) -> Snapshot:
