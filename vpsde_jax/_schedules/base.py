@@ -42,7 +42,7 @@ class Schedule(eqx.Module):
 
     Attributes:
         t_max: The last time, a scalar.
-        preserves_variance: Whether g² = β, so that α² + σ² = 1.
+        preserves_variance: Whether its class has g² = β, so that α² + σ² = 1.
     """
 
     t_max: eqx.AbstractVar[Any]
@@ -227,8 +227,9 @@ class Schedule(eqx.Module):
             t: Times from 0 to `t_max`, of any shape.
 
         Returns:
-            The factors on x₀ and on ε, each shaped like `t`. They are -σ and α for a
-            variance-preserving schedule and its `Unscaled` form, and otherwise α′ and σ′.
+            The factors on x₀ and on ε, each shaped like `t`. They are -σ and α if
+            `preserves_variance` is true, and for the `Unscaled` form of such a schedule. Otherwise
+            they are α′ and σ′, as for any `FromAlphaSigma`, even one with α² + σ² = 1.
         """
         return self._evaluate("_velocity_weights", t)
 
