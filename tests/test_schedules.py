@@ -234,7 +234,7 @@ def test_an_infinite_beta_at_zero(power):
     schedule = vp.FromAlphaBar(lambda t: 1 - t**power)
     assert (schedule.beta(0.0), schedule.variance(0.0)) == (np.inf, 0)
     with pytest.raises(ValueError, match="infinite"):
-        vp.scheme_marginal(schedule, 1.0, [0.1])
+        vp.scheme_marginal(schedule, 1.0, [0.1], steps=1000)
     law = vp.scheme_marginal(schedule, 1.0, [0.1], solver=vp.Exact())
     assert_allclose(law.variance, [0.1**power], 1e-5)
 

@@ -26,15 +26,16 @@ def test_steps_that_blow_up_are_refused_with_steps_that_do_not(schedule, key):
         partial(vp.simulate, paths=2),
     ):
         with pytest.raises(ValueError, match=r"Euler is unstable.*Exact\(\)") as refusal:
-            run(schedule, 1.0, [1.0], key=key)
+            run(schedule, 1.0, [1.0], key=key, steps=1000)
     steps = int(re.search(r"Use (\d+) steps", str(refusal.value))[1])
     assert abs(vp.simulate(schedule, 1.0, [1.0], key=key, paths=4000, steps=steps).std() - 1) < 0.1
 
 
 def test_laws_and_verdicts_still_show_an_instability(key):
-    assert_allclose(vp.scheme_marginal(CAPPED, 1.0, [1.0]).std, 3.99, 0.01)
+    assert_allclose(vp.scheme_marginal(CAPPED, 1.0, [1.0], steps=1000).std, 3.99, 0.01)
     assert vp.verify.moments(CAPPED, 1.0, [1.0], key=key).cause == "bias"
-    assert np.isnan(jax.jit(partial(vp.simulate, ts=[1.0], key=key, paths=2))(CAPPED, 1.0)).all()
+    traced = jax.jit(partial(vp.simulate, ts=[1.0], key=key, paths=2, steps=1000))
+    assert np.isnan(traced(CAPPED, 1.0)).all()
     assert np.isfinite(vp.simulate(vp.Linear(), 1.0, [1.0], key=key, paths=2, steps=4)).all()
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,8 +31,8 @@ def estimate_moments(
     *,
     key: PRNGKeyArray,
     paths: int,
-    steps: StepsLike = 1000,
-    solver: Solver = diffrax.Euler(),
+    steps: StepsLike | None = None,
+    solver: Solver | None = None,
     progress: Progress | None = None,
 ) -> Moments:
     """The moments of `simulate`'s paths, streamed over every device of every process.
@@ -47,7 +46,8 @@ def estimate_moments(
         key: One JAX key.
         paths: How many paths to run, up to 2³² - 1.
         steps: A number of equal steps, or the times to step to.
-        solver: A one-step diffrax solver whose step is affine, or `Exact()`.
+        solver: A one-step diffrax solver whose step is affine, or `Exact()`. The defaults of
+            `steps` and `solver` are those of `simulate`.
         progress: Called now and then with the paths done so far and the paths in all.
 
     Returns:

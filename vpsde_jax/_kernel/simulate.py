@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import diffrax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
@@ -23,11 +22,11 @@ from .._core.numerics import nan_unless
 from .._core.tuning import compiled_kernel
 from .._noise.keys import PathKeys
 from .._schedules.base import Schedule, as_save_times
-from .._schedules.time_grid import StepsLike, as_steps, is_grid
+from .._schedules.time_grid import StepsLike, is_grid
 from .._stepping.grid import make_grid
 from .._stepping.resolution import require_resolved, unresolved
-from .._stepping.scheme import make_scheme, require_law
-from .._stepping.solvers import Solver, Stepper, as_one_step_stepper
+from .._stepping.scheme import as_stepping, make_scheme, require_law
+from .._stepping.solvers import Solver, Stepper
 from .._stepping.stability import blow_up_error
 from .._stepping.table import StepTable
 from .devices import call_on_devices, on_each_device
@@ -46,6 +45,7 @@ class Plan(NamedTuple):
     # One start for all paths gives their means. With a start for each, these are those from 0.
     means: Float[Array, "times *shape"]
     starts: Float[Array, "paths *shape"] | None
+    replaced: Bool[Array, ""] | None  # Whether the default took Exact's steps.
 
 
 class _Problem(NamedTuple):
@@ -71,13 +71,17 @@ def simulate(
     *,
     key: PRNGKeyArray,
     paths: int | None = None,
-    steps: StepsLike = 1000,
-    solver: Solver = diffrax.Euler(),
+    steps: StepsLike | None = None,
+    solver: Solver | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Float[Array, "paths times *shape"]:
     """Many independent paths of the forward process.
 
     Path i is `solve_path` with `jax.random.split(key, paths)[i]`, to rounding.
+
+    With no `steps` and no `solver`, the std at every save is within 5% of σ. It takes 1000 equal
+    steps: Euler's if they are that accurate, and otherwise those of `Exact()`. Given one of the
+    two, the other is 1000 or Euler, however accurate the result.
 
     Args:
         schedule: The process.
@@ -118,7 +122,7 @@ def run_plan(
     require_memory((paths, *plan.means.shape), plan.means.dtype, remedy, shards)
     if plan.starts is None:
         plan = plan._replace(laws=None)  # type: ignore[arg-type]  # Each array slows the call.
-    inputs = (plan, PathKeys.of(key, paths), paths)
+    inputs = (plan._replace(replaced=None), PathKeys.of(key, paths), paths)
     if devices is None:
         return _simulate(*inputs, None)
     return call_on_devices(_simulate, tuple(devices), *inputs)
@@ -128,8 +132,8 @@ def prepare(
     schedule: Schedule,
     x0: Numbers,
     ts: Numbers,
-    steps: StepsLike,
-    solver: Solver,
+    steps: StepsLike | None,
+    solver: Solver | None,
     *,
     from_rows: bool = False,
     stable_only: bool = True,
@@ -142,8 +146,8 @@ def _as_problem(
     schedule: Schedule,
     x0: Numbers,
     ts: Numbers,
-    steps: StepsLike,
-    solver: Solver,
+    steps: StepsLike | None,
+    solver: Solver | None,
     from_rows: bool,
     stable_only: bool = True,
 ) -> _Problem:
@@ -153,7 +157,7 @@ def _as_problem(
         raise ValueError("x0 is one number. Pass paths, or a data set with one start in each row.")
     shape = x0.shape[1:] if from_rows else x0.shape
     require_memory((len(ts), *shape), x0.dtype, "Save fewer times.")
-    stepper, steps = as_one_step_stepper(solver, shape), as_steps(schedule, steps, ts, x0.dtype)
+    stepper, steps = as_stepping(schedule, ts, steps, solver, shape)
     return _Problem(schedule, stepper, x0, ts, steps, from_rows, stable_only)
 
 
@@ -180,8 +184,9 @@ def _plan(problem: _Problem) -> tuple[Plan, Bool[Array, "4"]]:
     stable = scheme.stable | (not stable_only)
     start = jnp.zeros(x0.shape[1:], x0.dtype) if from_rows else x0
     means = nan_unless(stable & resolved, scheme.law(start).mean)
-    checks = jnp.stack([scheme.steppable, scheme.affine, stable, resolved])
-    return Plan(scheme.table, scheme.laws, means, None), checks
+    steppable = scheme.steppable & jnp.isfinite(scheme.table.noise).all()
+    checks = jnp.stack([steppable, scheme.affine, stable, resolved])
+    return Plan(scheme.table, scheme.laws, means, None, scheme.replaced), checks
 
 
 @compiled_kernel
@@ -193,7 +198,7 @@ def _plan_and_run(problem: _Problem, key: PRNGKeyArray, paths: int) -> tuple[Arr
 
 @compiled_kernel
 def _simulate(plan: Plan, keys: PathKeys, paths: int, devices: tuple[Any, ...] | None) -> Array:
-    table, laws, means, starts = plan
+    table, laws, means, starts, _ = plan
     share = paths if devices is None else paths // len(devices)
 
     def run(shared: tuple[StepTable, Array], keys: PathKeys) -> Array:

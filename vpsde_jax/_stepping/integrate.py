@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._core.workarounds import step_clock, with_forward_mode, with_invariant_inputs
+from .._noise.source import Stream
 from .brownian import GridBrownianPath
 from .grid import Grid
+from .scheme import Scheme
 from .solvers import Normals, Stepper
 from .terms import Process, Span, make_terms
 
@@ -34,7 +36,7 @@ class _OnGrid(diffrax.AbstractItoSolver):
     stepper: Stepper
     times: Float[Array, " nodes"]
     path: GridBrownianPath | None
-    noise_boost: Float[Array, " nodes"] | None
+    scheme: Scheme | None
     first: Int[Array, ""] | int
     term_structure: ClassVar = diffrax.AbstractTerm
     interpolation_cls: ClassVar[Callable[..., Any]] = diffrax.LocalLinearInterpolation
@@ -48,6 +50,11 @@ class _OnGrid(diffrax.AbstractItoSolver):
     ) -> Any:
         span, normals = self._step_at(t0)
         y1, state, result = self.stepper.step(args[0], span, y0, normals, solver_state)
+        if self.path and self.scheme and self.scheme.replaced is not None:
+            table, end = self.scheme.table, self._end_at(t0)
+            draw = self.path.normal(Stream.INCREMENT, end)
+            change = table.growth[end] * y0 + table.noise[0, end] * draw
+            y1 = jnp.where(self.scheme.replaced, y0 + change, y1)
         return y1, None, {"y0": y0, "y1": y1}, state, result
 
     def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
@@ -55,13 +62,16 @@ class _OnGrid(diffrax.AbstractItoSolver):
         terms = self.stepper.terms(span, normals)
         return self.stepper.solver.func(terms, span[0], y0, (args[0], span))
 
+    def _end_at(self, clock: Float[Array, ""]) -> Int[Array, ""]:
+        return clock.astype(jnp.int32) + len(self.times)
+
     def _step_at(self, clock: Float[Array, ""]) -> tuple[Span, Normals | None]:
         """The step's ends, and its noise by number, with no search by time."""
-        end, path = clock.astype(jnp.int32) + len(self.times), self.path
+        end, path = self._end_at(clock), self.path
         span = (self.times[end - 1], self.times[end])
         if path is None:
             return span, None
-        boost = 1 if self.noise_boost is None else self.noise_boost[end]
+        boost = 1 if self.scheme is None else self.scheme.noise_boost[end]
         return span, lambda stream: boost * path.normal(stream, end - self.first)
 
 
@@ -72,13 +82,14 @@ def integrate_on_grid(
     grid: Grid,
     x: Array,
     path: GridBrownianPath | None,
-    noise_boost: Float[Array, " nodes"] | None = None,
+    scheme: Scheme | None = None,
     first: Int[Array, ""] | int = 0,
     forward_mode: bool = False,
 ) -> Float[Array, "saves *shape"]:
     """The states at the grid's saves. With no `path`, only the drift acts.
 
-    `x` is the state at node `first`. Allowing `forward_mode` derivatives makes a gradient slower.
+    `x` is the state at node `first`. A forward run passes its `scheme`, which has the steps to take
+    if the default replaced Euler's. Allowing `forward_mode` derivatives makes a gradient slower.
     """
     steps = len(grid.times) - 1
     adjoint: diffrax.AbstractAdjoint = diffrax.RecursiveCheckpointAdjoint()
@@ -88,7 +99,7 @@ def integrate_on_grid(
     with jax.default_matmul_precision("highest"):
         solution = diffrax.diffeqsolve(
             make_terms(None),
-            _OnGrid(stepper, grid.times, path, noise_boost, first),
+            _OnGrid(stepper, grid.times, path, scheme, first),
             t0=clock[first],
             t1=clock[-1],
             dt0=None,

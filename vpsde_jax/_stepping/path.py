@@ -15,12 +15,12 @@ from .._core.numerics import nan_unless
 from .._core.workarounds import with_invariant_inputs
 from .._noise.source import Stream
 from .._schedules.base import Schedule, as_save_times
-from .._schedules.time_grid import StepsLike, as_steps
+from .._schedules.time_grid import StepsLike
 from .brownian import GridBrownianPath
 from .grid import make_grid
 from .integrate import integrate_on_grid
 from .resolution import require_resolved, unresolved
-from .scheme import can_step, make_scheme, unsteppable_error
+from .scheme import as_stepping, can_step, make_scheme, unsteppable_error
 from .solvers import (
     Solver,
     Stepper,
@@ -42,8 +42,8 @@ def solve_path(
     ts: Numbers,
     *,
     key: PRNGKeyArray,
-    steps: StepsLike = 1000,
-    solver: Solver = diffrax.Euler(),
+    steps: StepsLike | None = None,
+    solver: Solver | None = None,
     stepsize_controller: diffrax.AbstractAdaptiveStepSizeController | None = None,
 ) -> Float[Array, "times *shape"]:
     """One path, through `diffrax.diffeqsolve`. For many, `simulate` is much faster.
@@ -54,7 +54,8 @@ def solve_path(
         ts: The sorted save times, of shape `(times,)`.
         key: One JAX key.
         steps: A number of equal steps from 0 to the last of `ts`, or rising times that reach it.
-        solver: A diffrax solver, or `Exact()`. Its step need not be affine.
+        solver: A diffrax solver, or `Exact()`. Its step need not be affine. The defaults of `steps`
+            and `solver` are those of `simulate`.
         stepsize_controller: An adaptive controller, such as `diffrax.PIDController`, for a solver
             with an error estimate. `steps` then sets only the first step, and the noise comes from
             a `diffrax.VirtualBrownianTree`, so the path differs from the fixed-step one.
@@ -68,13 +69,11 @@ def solve_path(
     """
     x0 = as_state(x0)
     ts = as_save_times(schedule, ts, x0.dtype)
-    steps = as_steps(schedule, steps, ts, x0.dtype)
     require_memory((len(ts), *x0.shape), x0.dtype, "Save fewer times.")
-    if stepsize_controller is None:
-        stepper = as_fixed_stepper(solver, solver_shape(x0.shape))
-    else:
-        stepper = as_stepper(solver, solver_shape(x0.shape))
-        require_adaptive(solver, stepsize_controller)
+    convert = as_fixed_stepper if stepsize_controller is None else as_stepper
+    stepper, steps = as_stepping(schedule, ts, steps, solver, solver_shape(x0.shape), convert)
+    if stepsize_controller is not None:
+        require_adaptive(stepper.solver, stepsize_controller)
     states, flags, scales = _solve_path(
         schedule, x0, ts, as_key(key), steps, stepper, stepsize_controller
     )
@@ -110,7 +109,7 @@ def _solve_path(
         # The steps need not be affine here. Those from x = 1 still show an instability.
         scheme = make_scheme(schedule, stepper, ts, grid)
         stable = scheme.stable
-        states = integrate_on_grid(Forward(schedule), stepper, grid, x, path, scheme.noise_boost)
+        states = integrate_on_grid(Forward(schedule), stepper, grid, x, path, scheme)
     else:
         stable = jnp.array(True)
         first_step = jnp.where(steppable & (grid.times > 0), grid.times, schedule.t_max).min()

@@ -91,6 +91,10 @@ class Stepper(eqx.Module):
 _WITHOUT_OPTIONS = {kind: Stepper(kind()) for kind in (diffrax.Euler, diffrax.Heun, Exact)}
 
 
+class DefaultStepper(Stepper):
+    """Euler, which `make_scheme` replaces by `Exact` where it is not accurate."""
+
+
 class CustomStepper(Stepper, UserCode):
     """A solver with a step of its own, of which nothing is assumed."""
 

@@ -77,17 +77,30 @@ def check(
         grid, typed = spaced_steps(process, steps, spacing, times), typed_steps(steps, spacing)
     elif spacing is not None:
         raise ValueError("--spacing places a scheme's steps. Pass their number, with --steps.")
-    with output.progress_bar("Reading") as progress:
-        report = vp.verify.samples(
-            file,
-            process,
-            start,
-            times,
-            trajectories=trajectories or stored is not None,
-            solver=None if solver is None else parse_solver(solver),
-            steps=grid,
-            tolerance=tolerance,
-            false_alarm=false_alarm,
-            progress=progress,
-        )
+
+    def judged(grid: int | np.ndarray | None) -> "vp.verify.Report":
+        with output.progress_bar("Reading") as progress:
+            return vp.verify.samples(
+                file,
+                process,
+                start,
+                times,
+                trajectories=trajectories or stored is not None,
+                solver=None if solver is None else parse_solver(solver),
+                steps=grid,
+                tolerance=tolerance,
+                false_alarm=false_alarm,
+                progress=progress,
+            )
+
+    report = judged(grid)
+    if report.verdict != "pass" and stored and (schedule, ts, steps) == (None, None, None):
+        # These load diffrax, which is slow.
+        from .._stepping.scheme import DEFAULT_STEPS
+        from ..verify._moments import default_euler_is_within
+
+        # Samples cannot show that a bias is just within the tolerance, but the scheme's law can.
+        is_default = stored[1:] == ("Euler", DEFAULT_STEPS, "uniform")
+        if is_default and default_euler_is_within(process, start, times, tolerance):
+            report = judged(DEFAULT_STEPS)
     statuses.finish(report, as_json, **typed)

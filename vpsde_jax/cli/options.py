@@ -26,9 +26,11 @@ Times = Annotated[
 ]
 DEFAULT_PATHS = 65_536
 Paths = Annotated[int | None, Option(help="How many paths.", show_default=str(DEFAULT_PATHS))]
-Steps = Annotated[int, Option(help="How many steps.")]
+Steps = Annotated[int | None, Option(help="How many steps.", show_default="1000")]
 Spacing = Annotated[str, Option(help="Of the steps: uniform, quadratic, log-snr or karras.")]
-Solver = Annotated[str, Option(help="A diffrax solver, such as euler, heun or shark, or exact.")]
+Solver = Annotated[
+    str | None, Option(help="A diffrax solver, such as euler, heun or shark, or exact.")
+]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The seed of the key.")]
 Tolerance = Annotated[float, Option(help="The error allowed in the mean and the std, in σ.")]
 FalseAlarm = Annotated[float, Option(help="How often correct samples may fail.")]

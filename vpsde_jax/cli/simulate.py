@@ -24,16 +24,19 @@ def simulate(
     data: _Data = None,
     ts: o.Times = None,
     paths: o.Paths = None,
-    steps: o.Steps = 1000,
+    steps: o.Steps = None,
     spacing: o.Spacing = "uniform",
-    solver: o.Solver = "euler",
+    solver: o.Solver = None,
     seed: o.Seed = 0,
     float64: o.Float64 = False,
     force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
     plot: o.Plot = None,
     as_json: o.Json = False,
 ) -> None:
-    """Simulate paths and write them to a .npz file."""
+    """Simulate paths and write them to a .npz file.
+
+    With no --steps, --spacing or --solver, it uses Euler if that is accurate, and otherwise exact.
+    """
     import numpy as np
 
     from .._core.formatting import json_ready
@@ -55,6 +58,8 @@ def simulate(
     axes = output.new_figure(plot, 2)
     with precision(float64), output.progress_bar("Simulating"):
         run.require_room_for_paths()
+        if (steps, run.spacing, solver) == (None, "uniform", None):
+            run = run.made_accurate()
         samples = np.asarray(vp.simulate(run.schedule, run.x0, run.ts, **run.options))
     settings = run_settings(**run.typed_settings, solver=name_of(run.solver))
     with whole_file(path) as partial, partial.open("wb") as file:

@@ -15,8 +15,9 @@ from .._core.inputs import MAX_PATHS, as_count, float_dtype
 from .._core.memory import require_host_memory
 from .._kernel.simulate import prepare, run_plan
 from .._schedules.time_grid import Spacing
+from .._stepping.scheme import DEFAULT_ACCURACY, DEFAULT_STEPS
 from .._stepping.solvers import Solver
-from ..verify._moments import DEFAULT_X0
+from ..verify._moments import DEFAULT_X0, default_euler_is_within
 from . import output
 from .number_files import read_data_set
 from .options import DEFAULT_PATHS
@@ -59,9 +60,9 @@ class Simulation:
         x0: str | None,
         ts: str | None,
         paths: int | None,
-        steps: int,
+        steps: int | None,
         spacing: str,
-        solver: str,
+        solver: str | None,
         seed: int,
     ) -> "Simulation":
         parsed = parse_schedule(schedule)
@@ -74,9 +75,9 @@ class Simulation:
             start,
             times,
             paths,
-            steps,
+            DEFAULT_STEPS if steps is None else steps,
             parse_spacing(spacing),
-            parse_solver(solver),
+            parse_solver("euler" if solver is None else solver),
             seed,
             schedule,
             files,
@@ -89,6 +90,12 @@ class Simulation:
         return dataclasses.replace(
             self, x0=data.astype(float), paths=None, files=[*self.files, path]
         )
+
+    def made_accurate(self) -> "Simulation":
+        """The library's default, but held to the mean too, since `check` judges that."""
+        if default_euler_is_within(self.schedule, self.x0, self.ts, DEFAULT_ACCURACY):
+            return self
+        return dataclasses.replace(self, solver=vp.Exact())
 
     @functools.cached_property
     def grid(self) -> int | np.ndarray:

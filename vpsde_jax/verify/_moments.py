@@ -44,6 +44,9 @@ def moments(
     It asks two questions. Is the scheme's exact law within `tolerance` of the closed form? That is
     bias, and needs no sampling. And do the paths follow the scheme's law?
 
+    Unlike `simulate`, it never replaces Euler by `Exact()`, which steps by the closed form and so
+    would agree with it whatever the SDE.
+
     Args:
         schedule: Any process.
         x0: The start, of any shape, by default `(1.0, -0.5)`. Its type sets the precision.
@@ -104,6 +107,14 @@ def moments(
             report, describe_bias(bias, law), schedule, solver, x0, times, tolerance
         )
     return report
+
+
+def default_euler_is_within(schedule: Schedule, x0: Any, ts: Numbers, tolerance: float) -> bool:
+    """Whether the default takes Euler's steps, and their bias from any of `x0` is tolerated."""
+    furthest, times = np.abs(as_state(x0)).max(), save_times(schedule, ts)
+    plan = prepare(schedule, furthest, times, None, None)
+    bias = Law.of_scheme(plan, times).bias(Law.exact(schedule, furthest, times))
+    return not plan.replaced and bool(np.abs(bias).max() <= tolerance)
 
 
 def _failed_on_bias(
