@@ -48,7 +48,7 @@ def _are_semidefinite(covariances: Float[Array, "k d d"]) -> Bool[Array, ""]:
     """Whether Cholesky's factorisation succeeds, once the diagonal is raised by its rounding."""
     size, limits = covariances.shape[-1], jnp.finfo(covariances.dtype)
     rounding = (size * limits.eps * covariances + limits.tiny) * jnp.eye(size, dtype=limits.dtype)
-    return jnp.isfinite(jnp.linalg.cholesky(covariances + rounding)).all()
+    return jnp.isfinite(jnp.linalg.cholesky(covariances + rounding, symmetrize_input=False)).all()
 
 
 def denoised(
@@ -90,7 +90,7 @@ def _average_over_components(
 ) -> tuple[Float[Array, "*n"], Any]:
     """log p(x), and `given(k, Σₖ⁻¹(x - meanₖ))` averaged over the probability of k given x."""
     mixture = mixture.cast(x.dtype)
-    roots = jnp.linalg.cholesky(mixture.covariances)
+    roots = jnp.linalg.cholesky(mixture.covariances, symmetrize_input=False)
     identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), roots.shape)
     precisions = jax.scipy.linalg.cho_solve((roots, True), identity)
     log_scales = jnp.log(jnp.diagonal(roots, axis1=1, axis2=2) * math.sqrt(2 * math.pi)).sum(axis=1)
