@@ -71,12 +71,14 @@ def _near_repeats(evidence: Evidence, slopes: Slopes, allowed: Allowance) -> Fin
     findings = [Finding("repeats", 0.0, 1, "")]
     # Powers of 2 would put the cells' edges on the values to which samples are rounded.
     widths = 3.0 ** np.arange(0, np.log(spacing) / np.log(3), -1)
-    for width in widths:
+    # A cell that chance alone would fill shows nothing, nor does one far below the fit's error.
+    seldom_shared = (widths / np.sqrt(2 * np.pi)) ** len(columns) * len(noise) < 2
+    fit_error = slopes.starts.offsets.size**-0.5
+    for width in widths[seldom_shared]:
         chance = _cell_chance(width, means, spacing, allowed.std[time]).mean()
-        if chance * len(noise) < 2:
-            for values in (noise, noise - excess * offsets):
-                hashes = row_hashes(np.floor(values / width).astype(np.int64))
-                findings.append(_collisions(hashes, chance, "the noise of another"))
+        for values in [noise, noise - excess * offsets] if 3 * width > fit_error else [noise]:
+            hashes = row_hashes(np.floor(values / width).astype(np.int64).view(np.uint64))
+            findings.append(_collisions(hashes, chance, "the noise of another"))
         if chance < _EQUAL_SEEDS:
             break
     return max(findings, key=lambda finding: finding.score)._replace(tests=2 * len(widths))

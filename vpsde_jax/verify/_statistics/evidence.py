@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Float, Int, UInt, UInt64
 
 from ..._core.inputs import first_index
 from ..._laws.moments import Moments
@@ -162,9 +162,9 @@ def _hashes(z: Float[np.ndarray, "paths times size"]) -> UInt64[np.ndarray, " pa
     return row_hashes(rows.astype(np.float32).view(np.uint32))
 
 
-def row_hashes(rows: Int[np.ndarray, "rows columns"]) -> UInt64[np.ndarray, " rows"]:
+def row_hashes(rows: UInt[np.ndarray, "rows columns"]) -> UInt64[np.ndarray, " rows"]:
     multipliers = np.random.default_rng(0).integers(2**64, size=rows.shape[1], dtype="u8")
-    return rows.astype(np.uint64) @ multipliers
+    return rows.astype(np.uint64, copy=False) @ multipliers
 
 
 def hashed_columns(size: int) -> Int[np.ndarray, " n"]:
