@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._core.compiling import compiled
+from .._core.inputs import on_host
 from .base import Schedule, as_schedule
 
 _STEPS = 1000
@@ -15,6 +16,7 @@ _VARIANCE_BIAS = 0.055  # About half of what the default tolerance allows.
 _MEAN_BIAS = 0.04  # In σ, for x₀ = 1.
 
 
+@on_host
 def default_times(schedule: Schedule) -> Float[np.ndarray, " times"]:
     """Up to four times, in hundredths of `t_max`: early, 10% and 90% of the way to noise, and late.
 

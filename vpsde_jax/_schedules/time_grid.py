@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._core.inputs import MAX_STEPS, Numbers, as_count, is_traced
+from .._core.inputs import MAX_STEPS, Numbers, as_count, is_traced, on_host
 from .base import OVERSHOOT, Schedule, as_save_times, as_schedule
 from .default_times import usable_end
 
@@ -18,6 +18,7 @@ StepsLike = int | Numbers
 LEAST_NOISE, KARRAS_POWER = 0.002, 7
 
 
+@on_host
 def time_grid(
     schedule: Schedule,
     steps: int,
@@ -45,8 +46,7 @@ def time_grid(
     steps = as_count(steps, "steps", MAX_STEPS)
     if spacing not in get_args(Spacing):
         raise ValueError(f"spacing must be one of {', '.join(get_args(Spacing))}, not {spacing!r}.")
-    if is_traced(as_schedule(schedule), t_min, t_max):
-        raise ValueError("time_grid cannot be traced. Make the grid outside, and pass it in.")
+    schedule = as_schedule(schedule)
     ends = [t_min or 0.0, usable_end(schedule) if t_max is None else t_max]
     start, end = np.asarray(schedule.checked_times(ends, "t_min or t_max", np.float64))
     if not start < end:

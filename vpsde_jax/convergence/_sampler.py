@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 from scipy import special
 
-from .._core.inputs import as_key
+from .._core.inputs import as_key, on_host
 from .._laws.mixture import Mixture
 from .._sampler_runs.accuracy import Gauge, Measurement, distances
 from .._sampler_runs.data import as_data, as_paths
@@ -27,6 +27,7 @@ _CONFIDENCE = 0.999
 _SAME_TIME = 1e-3  # Two ends that are this near, relatively, are one time.
 
 
+@on_host
 def sampler(
     sample: Sampler,
     schedule: Schedule,

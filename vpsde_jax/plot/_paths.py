@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._core.inputs import Numbers
+from .._core.inputs import Numbers, on_host
 from .._schedules.base import Schedule
 from ..verify._comparison import has_own_starts
 from ._curves import unused_colours
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@on_host
 def paths(
     samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers, ax: "Axes | None" = None
 ) -> "Axes":
@@ -50,6 +51,7 @@ def paths(
     return legend(ax)
 
 
+@on_host
 def moments(
     samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers, ax: "Axes | None" = None
 ) -> "Axes":

@@ -9,7 +9,7 @@ from scipy.integrate import DOP853
 
 from .._core.affine import AffineMap
 from .._core.compiling import compiled
-from .._core.inputs import Numbers, as_state
+from .._core.inputs import Numbers, as_state, on_host
 from .._core.numerics import nan_unless
 from .._laws.components import Components, denoised
 from .._laws.mixture import Mixture
@@ -21,6 +21,7 @@ _MAX_STEPS = 2**16
 _FEW_NUMBERS = 10_000
 
 
+@on_host
 def exact_flow(
     schedule: Schedule, mixture: Mixture, x: Numbers, t_start: float, t_end: float
 ) -> Float[np.ndarray, "batch d"]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._core.formatting import Row
-from ..._core.inputs import first_index
+from ..._core.inputs import first_index, on_host
 from ..._schedules.base import Schedule, as_schedule
 from .._report import Report, run_settings
 from .calls import Fault
@@ -22,6 +22,7 @@ AddNoise = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
 _ROWS = 6  # Times shown across the range, besides the worst and the first that are wrong.
 
 
+@on_host
 def noising(
     add_noise: AddNoise, schedule: Schedule, *, shape: Sequence[int] | None = None
 ) -> Report:
@@ -46,6 +47,7 @@ def noising(
     return formula(add_noise, schedule, given=("x0", "noise"), returns="xt", shape=shape)
 
 
+@on_host
 def formula(
     fn: Callable[..., Any],
     schedule: Schedule,

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..._core.formatting import Row
-from ..._core.inputs import Numbers, as_fraction, as_key, as_scalar
+from ..._core.inputs import Numbers, as_fraction, as_key, as_scalar, on_host
 from ..._laws.mixture import Mixture
 from ..._sampler_runs.data import as_data, as_paths
 from ..._sampler_runs.evidence import Critical, Evidence
@@ -30,6 +30,7 @@ _ACCURATE_COUNTS = (334, 1000)
 _STATES, _MOMENTS = 10**5, 10**3
 
 
+@on_host
 def sampler(
     sample: Sampler,
     schedule: Schedule,
