@@ -98,3 +98,15 @@ def test_data_of_unit_variance_keeps_it(key, rng):
     assert_allclose(
         data @ paths / len(data), np.exp(-oracles.gamma(np.array([0.1, 0.3, 1]))), atol=0.02
     )
+
+
+def test_rho_and_shift():
+    karras = vp.time_grid(vp.EDM(), 4, "karras", t_min=1.0, t_max=25.0, rho=2)
+    assert_allclose(karras, [1, 4, 9, 16, 25])
+    flow = vp.RectifiedFlow()
+    assert_allclose(vp.time_grid(flow, 4, t_max=1.0, shift=3), [0, 0.5, 0.75, 0.9, 1])
+    assert_allclose(vp.time_grid(flow, 2, t_min=0.5, t_max=0.9, shift=3), [0.5, 0.75, 0.9])
+    with pytest.raises(ValueError, match="Karras grid only"):
+        vp.time_grid(flow, 4, rho=3)
+    with pytest.raises(ValueError, match="positive"):
+        vp.time_grid(flow, 4, shift=0)

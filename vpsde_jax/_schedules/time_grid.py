@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._core.inputs import MAX_STEPS, Numbers, as_count, is_traced, on_host
+from .._core.inputs import MAX_STEPS, Numbers, as_count, as_scalar, is_traced, on_host
 from .base import OVERSHOOT, Schedule, as_save_times, as_schedule
 from .default_times import usable_end
 
@@ -26,6 +26,8 @@ def time_grid(
     *,
     t_min: float | None = None,
     t_max: float | None = None,
+    rho: float = 7.0,
+    shift: float = 1.0,
 ) -> Float[np.ndarray, " steps+1"]:
     """A grid of times, to pass as `steps`. It cannot be traced.
 
@@ -33,12 +35,15 @@ def time_grid(
         schedule: Any process.
         steps: The number of steps.
         spacing: What is evenly spaced: t for "uniform", √t for "quadratic", the log-SNR for
-            "log-snr", or (σ/α)^(1/7) for "karras". If σ = 0 at `t_min`, the last two begin after
+            "log-snr", or (σ/α)^(1/ρ) for "karras". If σ = 0 at `t_min`, the last two begin after
             one step, at a table's first entry or at σ/α = 0.002. They also give a step to each
             run of betas that are 0.
         t_min: The first time, by default 0.
         t_max: The last time. By default it is the schedule's, or just short of that if β or g is
             infinite there.
+        rho: Karras's ρ. A larger one puts more steps near the data.
+        shift: A flow's shift s, which moves each time u to s·u/(1 + (s - 1)·u), in shares of the
+            schedule's `t_max`. The grid still runs from `t_min` to `t_max`.
 
     Returns:
         Rising times of shape `(steps + 1,)`, in NumPy float64.
@@ -51,19 +56,34 @@ def time_grid(
     start, end = np.asarray(schedule.checked_times(ends, "t_min or t_max", np.float64))
     if not start < end:
         raise ValueError(f"t_min = {start:g} must be below t_max = {end:g}.")
+    if not (as_scalar(rho, "rho") > 0 and as_scalar(shift, "shift") > 0):
+        raise ValueError(f"rho and shift must be positive, not {rho:g} and {shift:g}.")
+    if rho != KARRAS_POWER and spacing != "karras":
+        raise ValueError(f'rho shapes a Karras grid only. Pass spacing="karras", not {spacing!r}.')
+
+    def shifted(t: Any, by: float) -> Any:
+        return by * t / (1 + (by - 1) * t / float(schedule.t_max))
+
+    unshifted = _spaced(
+        schedule, shifted(start, 1 / shift), shifted(end, 1 / shift), steps, spacing, rho
+    )
+    return np.concatenate([[start], shifted(unshifted[1:-1], shift), [end]])
+
+
+def _spaced(
+    schedule: Schedule, start: float, end: float, steps: int, spacing: str, rho: float
+) -> Float[np.ndarray, " steps+1"]:
     if spacing == "uniform":
         return np.linspace(start, end, steps + 1)
     if spacing == "quadratic":
-        return np.concatenate(
-            [[start], np.linspace(start**0.5, end**0.5, steps + 1)[1:-1] ** 2, [end]]
-        )
+        return np.linspace(start**0.5, end**0.5, steps + 1) ** 2
     with jax.enable_x64(True):
         if schedule.sigma(start) > 0:
-            return _by_noise(schedule, start, end, steps, spacing)
+            return _by_noise(schedule, start, end, steps, spacing, rho)
         if steps == 1:
             return np.array([start, end])
         first = _first_noisy_time(schedule, start, end)
-        return np.append(start, _by_noise(schedule, first, end, steps - 1, spacing))
+        return np.append(start, _by_noise(schedule, first, end, steps - 1, spacing, rho))
 
 
 def as_steps(schedule: Schedule, steps: StepsLike, ts: Float[Any, " n"], dtype: Any) -> Any:
@@ -100,7 +120,9 @@ def _first_noisy_time(schedule: Schedule, start: float, end: float) -> float:
     return float(schedule.time_at(-2 * np.log(least))) if least else end
 
 
-def _by_noise(schedule: Schedule, start: float, end: float, steps: int, spacing: str) -> np.ndarray:
+def _by_noise(
+    schedule: Schedule, start: float, end: float, steps: int, spacing: str, rho: float
+) -> np.ndarray:
     highest, lowest = log_snrs = np.asarray(schedule.log_snr([start, end]))
     if not np.isfinite(log_snrs).all() or highest == lowest:
         raise ValueError(
@@ -113,8 +135,8 @@ def _by_noise(schedule: Schedule, start: float, end: float, steps: int, spacing:
     steps -= len(pauses)
     levels = np.linspace(highest, lowest, steps + 1)
     if spacing == "karras":
-        first, last = np.exp(-log_snrs / (2 * KARRAS_POWER))
-        levels = -2 * KARRAS_POWER * np.log(np.linspace(first, last, steps + 1))
+        first, last = np.exp(-log_snrs / (2 * rho))
+        levels = -2 * rho * np.log(np.linspace(first, last, steps + 1))
     inner = np.append(np.asarray(schedule.time_at(levels))[1:-1], pauses)
     return np.concatenate([[start], np.sort(inner), [end]])
 
