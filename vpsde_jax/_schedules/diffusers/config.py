@@ -111,6 +111,8 @@ def _from_config(config: Config) -> Schedule:
     name = config.get("_class_name")
     scheduler = None if name is None else _class_named(name)
     process = scheduler if isinstance(scheduler, ProcessClass) else _process_in_fields(config)
+    if scheduler is FLOW_MATCHING and _leaves_the_flow(config):
+        process = EDM_CLASS
     if process is not None:
         return _build_process(config, process)
     table = scheduler if isinstance(scheduler, TableClass) else class_from_fields(config)
@@ -138,6 +140,18 @@ def _process_in_fields(config: Config) -> ProcessClass | None:
     if config.get("timestep_type") == "continuous" and config.get("sigma_max") is not None:
         return EDM_CLASS
     return None
+
+
+def _leaves_the_flow(config: Config) -> bool:
+    """A flow ends at σ = 1. Cosmos takes the same Euler steps from above that, on x₀ + σε."""
+    top = config.get("sigma_max", 1)
+    above = is_number(top) and top > 1
+    return above and has_sigma_ladder(config) and not flag(config, "invert_sigmas")
+
+
+def has_sigma_ladder(config: Config) -> bool:
+    """Whether the grid runs from `sigma_max` to `sigma_min`, if the config has them."""
+    return any(flag(config, f"use_{kind}_sigmas") for kind in ("karras", "exponential", "beta"))
 
 
 def _build_process(config: Config, scheduler: ProcessClass) -> Schedule:
