@@ -27,6 +27,7 @@ VARIANTS = [
     *({f"use_{levels}_sigmas": True} for levels in ("karras", "exponential", "beta")),
     {"sigma_schedule": "exponential"},
     {"shift": 3.0},
+    {"variance_type": "learned_range"},
     *({"prediction_type": kind} for kind in ("epsilon", "v_prediction", "sample")),
     {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0},
 ]
@@ -53,6 +54,8 @@ def confirm_loop(scheduler, steps):
     point, table = 1e6, scheduler.alphas_cumprod.double().numpy()
     scheduler.register_to_config(clip_sample=False)
     scheduler.set_timesteps(steps)
+    if hasattr(scheduler, "set_begin_index"):
+        scheduler.set_begin_index(0)
     flow = scheduler.config.get("use_flow_sigmas")
     timesteps, x, old = list(scheduler.timesteps), None, None
     for call, t in enumerate(timesteps):
@@ -61,11 +64,11 @@ def confirm_loop(scheduler, steps):
         if flow:
             alpha, sigma = 1 - float(t) / 1000, float(t) / 1000
         if x is None:
-            x = torch.full((1, 1, 1, 1), point * (1 if scheduler.init_noise_sigma > 1 else alpha))
+            x = torch.full((1, 3, 1, 1), point * (1 if scheduler.init_noise_sigma > 1 else alpha))
         seen = scheduler.scale_model_input(x, t)
         if not torch.isfinite(seen).all():
-            return f"call {call + 1} is given {seen.item()}"
-        signal = seen.item() / point
+            return f"call {call + 1} is given {seen.max().item()}"
+        signal = seen.mean().item() / point
         at = 1000 * (1 - signal) if flow else index_of(signal**2, scheduler)
         if abs(at - float(t)) > (1.05 if flow else 0.6):
             return f"call {call + 1} names {float(t):g} for a state at {at:.1f}"
@@ -73,14 +76,16 @@ def confirm_loop(scheduler, steps):
         outputs = {"epsilon": noise, "v_prediction": alpha * noise - sigma * point}
         outputs["flow_prediction"] = noise - point
         output = outputs.get(scheduler.config.prediction_type, torch.full_like(x, point))
+        if scheduler.config.get("variance_type") == "learned_range":
+            output = torch.cat([output, -torch.ones_like(output)], dim=1)
         if isinstance(scheduler, diffusers.CogVideoXDPMScheduler):
             x, old = scheduler.step(output, old, t, timesteps[call - 1] if call else None, x)
             continue
         try:
             x = scheduler.step(output, t, x).prev_sample
-        except (IndexError, AssertionError) as error:
+        except Exception as error:
             return f"call {call + 1} raises {type(error).__name__}"
-    signal = x.item() / point
+    signal = x.mean().item() / point
     return None if table[0] ** 0.5 - 1e-4 < signal < 1 + 1e-4 else f"it ends at {signal:.4g}·x₀"
 
 
@@ -122,10 +127,12 @@ def audit(kind, config):
         return "refused", str(error).splitlines()[0][:150]
     if report.verdict != "fail":
         return report.verdict, ""
+    if not report.rows and not hasattr(kind(**config), "alphas_cumprod"):
+        return "fail", f"{report.message} | The exception is the class's own"
     method = report.message.partition(":")[0].partition(".")[2]
-    named = int(re.search(r"With (\d+) steps", report.message)[1])
+    named = map(int, re.findall(r"With (\d+) steps", report.message))
     found = {}
-    for steps in sorted({*STEPS, named}):
+    for steps in sorted({*STEPS, *named}):
         scheduler = kind(**config)
         if method == "step" and "Inverse" in kind.__name__:
             found[steps] = confirm_inversion(scheduler, steps)

@@ -1,17 +1,22 @@
 """`verify.scheduler` and `vpsde audit`, on diffusers' own classes."""
 
 import json
+import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import vpsde_jax as vp
 from vpsde_jax.cli import app
+from vpsde_jax.verify._schedulers.loop import _BrownianNoise
 
 SD = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 TRAILING = SD | {"timestep_spacing": "trailing"}
+FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
+LADDER = {"use_karras_sigmas": True, "sigma_min": 0.002, "sigma_max": 80.0}
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Those of torch and diffusers.
 
@@ -33,16 +38,24 @@ def write_config(folder, **config):
         ("DDPM", {}),
         ("DDIM", SD | {"steps_offset": 1, "set_alpha_to_one": False}),
         ("DPMSolverMultistep", SD | {"use_karras_sigmas": True, "prediction_type": "sample"}),
-        ("UniPCMultistep", {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}),
+        ("UniPCMultistep", FLOW),
         ("KDPM2Discrete", {"prediction_type": "v_prediction"}),
         ("LCM", {}),
         ("EDMEuler", {}),
         ("FlowMatchEulerDiscrete", {"use_dynamic_shifting": True}),
         ("DDIMInverse", {}),
+        ("FlowMatchEulerDiscrete", {"shift": 9.0}),
+        ("FlowMatchEulerDiscrete", {"shift_terminal": 0.1, "use_dynamic_shifting": True}),
+        ("FlowMatchEulerDiscrete", {"stochastic_sampling": True}),
+        ("FlowMatchEulerDiscrete", LADDER),
+        ("DDPM", {"variance_type": "learned"}),
+        ("UnCLIP", {"variance_type": "learned_range"}),
+        ("DPMSolverMultistep", {"variance_type": "learned_range"}),
+        ("CosineDPMSolverMultistep", {}),
     ],
 )
 def test_right_schedulers_pass(diffusers, name, config):
-    scheduler = getattr(diffusers, f"{name}Scheduler")(**config)
+    scheduler = getattr(diffusers, f"{name}Scheduler").from_config(config)
     vp.verify.scheduler(scheduler, steps=[4, 20]).assert_passed()
 
 
@@ -51,10 +64,77 @@ def test_the_callers_scheduler_and_generator_are_unchanged(diffusers):
 
     scheduler = diffusers.EulerAncestralDiscreteScheduler()
     scheduler.set_timesteps(3)
-    state = torch.get_rng_state()
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
     assert vp.verify.scheduler(scheduler, steps=4)
     assert (len(scheduler.timesteps), scheduler.step_index) == (3, None)
     assert torch.equal(torch.get_rng_state(), state)
+    assert torch.get_num_threads() == threads
+
+
+def test_a_subclass_whose_first_timestep_repeats_starts_at_the_first(diffusers):
+    class Empty(diffusers.UniPCMultistepScheduler):
+        pass
+
+    scheduler = Empty(flow_shift=16.0, **FLOW)
+    scheduler.set_timesteps(100)
+    assert scheduler.timesteps[0] == scheduler.timesteps[1]
+    vp.verify.scheduler(scheduler, steps=100).assert_passed()
+
+
+def test_a_wrong_start_fails(diffusers):
+    class Squared(diffusers.EulerDiscreteScheduler):
+        @property
+        def init_noise_sigma(self):
+            return super().init_noise_sigma ** 2
+
+    ddim = diffusers.DDIMScheduler(**SD)
+    ddim.init_noise_sigma = 14.6
+    for scheduler, stds in [(Squared(**SD), "213.6, .* 14.65"), (ddim, "14.6, .* 1$")]:
+        report = vp.verify.scheduler(scheduler, steps=4)
+        assert (report.verdict, report.cause) == ("fail", "start")
+        assert re.search(stds, report.diagnosis)
+
+
+@pytest.mark.parametrize("steps", [None, 4])
+def test_a_crash_is_a_verdict_that_quotes_it(diffusers, steps):
+    # It draws noise for the variance's channels too.
+    scheduler = diffusers.SASolverScheduler(variance_type="learned_range")
+    report = vp.verify.scheduler(scheduler, steps=steps)
+    assert (report.verdict, report.cause) == ("fail", "step")
+    assert "RuntimeError('The size of tensor" in report.diagnosis
+    assert "sample(" not in str(report)
+
+
+def test_each_part_and_the_ignored_fields_have_a_line(diffusers):
+    config = LADDER | {"timestep_type": "continuous", "prediction_type": "v_prediction"}
+    scheduler = diffusers.EulerDiscreteScheduler.from_config(config | {"snr_shift_scale": 3})
+    report = vp.verify.scheduler(scheduler, steps=4)
+    report.assert_passed()
+    assert [note.partition(".")[0] for note in report.notes[:5]] == [
+        "step: pass",
+        "init_noise_sigma: pass",
+        "add_noise: pass",
+        "get_velocity: fail, but not counted, as no pipeline calls it on EDM",
+        "Fields that EulerDiscreteScheduler ignores: snr_shift_scale",
+    ]
+
+
+def test_the_stand_in_for_the_brownian_tree_has_its_law(diffusers):
+    import torch
+
+    torch.manual_seed(0)
+    noise = _BrownianNoise((2**16,))
+    draws = torch.stack([noise(5.0, 4.0), noise(5.0, 1.0), noise(1.0, 0.5)])
+    # The covariance is the overlap of two intervals, over the root of their lengths' product.
+    right = [[1, 0.5, 0], [0.5, 1, 0], [0, 0, 1]]
+    np.testing.assert_allclose(np.cov(draws.numpy()), right, atol=0.035)
+
+
+def test_a_ladder_above_one_turns_a_flow_class_into_edm():
+    config = LADDER | {"_class_name": "FlowMatchEulerDiscreteScheduler"}
+    assert repr(vp.from_diffusers(config)) == "EDM(sigma_max=80.0)"
+    for change in ({"sigma_max": 1.0}, {"use_karras_sigmas": False}):
+        assert isinstance(vp.from_diffusers(config | change), vp.RectifiedFlow)
 
 
 def test_wrong_formulas_fail(diffusers):
@@ -75,6 +155,8 @@ def test_what_cannot_be_audited_is_refused(diffusers):
         vp.verify.scheduler(diffusers.RePaintScheduler())
     with pytest.raises(ValueError, match="scheduler object"):
         vp.verify.scheduler("ddim")
+    with pytest.raises(ValueError, match="LCMScheduler refuses .*original_steps"):
+        vp.verify.scheduler(diffusers.LCMScheduler(original_inference_steps=2), steps=4)
 
 
 def test_the_command_gives_the_verdict_as_its_status(diffusers, tmp_path):

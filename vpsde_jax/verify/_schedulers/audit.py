@@ -1,85 +1,100 @@
 """One verdict on a diffusers scheduler."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from ..._laws.mixture import Mixture
 from ..._sampler_runs.data import default_data
 from ..._sampler_runs.step_counts import StepCounts
-from .._report import Report
+from ..._schedules.processes import EDM
+from .._report import Report, run_settings
 from .._samplers.outcome import Outcome, failure
 from .._samplers.sampler import sampler
-from .conventions import convention_of
-from .libraries import library, quietly
-from .loop import Loop
-from .training import formula_outcomes
+from .conventions import Convention, convention_of
+from .libraries import library, one_thread, quietly
+from .loop import Crash, Loop
+from .methods import method_outcomes
 
-_INVERSES = frozenset({"DDIMInverseScheduler", "DPMSolverMultistepInverseScheduler"})
 _LEAST_SIGMA = 0.02  # The most noise that the default data can lose in one last step.
 _RANKS = ("fail", "inconclusive", "pass")
 
 
 def scheduler(scheduler: Any, *, steps: int | Sequence[int] | None = None) -> Report:
-    """Judge a diffusers scheduler's loop, `add_noise` or `scale_noise`, and `get_velocity`.
+    """Judge a diffusers scheduler's loop, its `init_noise_sigma` and its formulas.
 
-    Each is run in the scheduler's own conventions, on a copy. This needs the `audit` extra.
+    A copy is driven as diffusers' pipelines drive it. The formulas are `add_noise` or
+    `scale_noise`, and `get_velocity`. This needs the `audit` extra.
 
     Args:
         scheduler: A diffusers scheduler object.
         steps: One step count or several. By default they are those of `verify.sampler`.
 
     Returns:
-        A `Report` with the worst verdict of the three. The others are in its `notes`, and its rows
-        and trace are the loop's.
+        A `Report` with the worst verdict. Its `notes` have a line for each part, and name the
+        config's fields that the class ignores. Its rows and trace are the loop's.
     """
-    convention = convention_of(scheduler)
+    convention, kind = convention_of(scheduler), type(scheduler).__name__
     given = [] if steps is None else StepCounts(steps, None).judged
-    library("torch")
-    with quietly():
-        ends: dict[str, Any] = (
-            {"t_start": 0.0, "t_end": 1.0} if convention.names & _INVERSES else {}
-        )
-        sample = Loop(scheduler, convention, given)
-        loop = sampler(
-            sample,
-            convention.schedule,
-            _data_for(scheduler),
-            steps=given or None,
-            **ends,
-        )
-        counts = [row["steps"] for row in loop.rows]
+    with one_thread(), quietly():
+        loop = _judge_loop(scheduler, convention, given)
         outcomes = {"step": Outcome(loop.verdict, loop.message, loop.cause, loop.diagnosis)}
-        crashed = sorted(sample.crashes.keys() & set(counts))
-        if crashed and loop.message.startswith(f"With {crashed[0]} steps"):
-            diagnosis = f"it raises {sample.crashes[crashed[0]]!r}"
-            outcomes["step"] = failure("step", crashed[0], diagnosis)
-        outcomes.update(formula_outcomes(scheduler, convention, counts))
+        if counts := [row["steps"] for row in loop.rows]:
+            outcomes.update(method_outcomes(scheduler, convention, counts))
 
-    # A failure outranks a doubt, and the loop is named before the formulas.
-    name = min(outcomes, key=lambda name: _RANKS.index(outcomes[name].verdict))
-    outcome, others = outcomes[name], [other for other in outcomes if other != name]
-    notes = [f"{other}: {outcomes[other].verdict}. {outcomes[other].message}" for other in others]
-    settings = {"scheduler": type(scheduler).__name__, "prediction_type": convention.prediction}
-    return Report(
-        outcome.verdict,
-        f"{type(scheduler).__name__}.{name}: {outcome.message}",
-        loop.rows,
-        settings | loop.settings | {"diffusers": library("diffusers").__version__},
-        cause=outcome.cause,
-        diagnosis=outcome.diagnosis,
-        order=loop.order,
-        start_error=loop.start_error,
-        eta=loop.eta,
-        model_calls=loop.model_calls,
-        trace=loop.trace,
+    # SVD and Cosmos borrow the `step` of a class whose other formulas are for another process.
+    unused = {"get_velocity", "scale_noise"} if isinstance(convention.schedule, EDM) else set()
+    # A failure outranks a doubt, and the loop is named first.
+    worst = min(
+        (name for name in outcomes if name not in unused),
+        key=lambda name: _RANKS.index(outcomes[name].verdict),
+    )
+    notes = []
+    for name, outcome in outcomes.items():
+        aside = ", but not counted, as no pipeline calls it on EDM" if name in unused else ""
+        details = "" if name == worst else f" {outcome.message}"
+        notes.append(f"{name}: {outcome.verdict}{aside}.{details}")
+    if convention.ignored:
+        notes.append(f"Fields that {kind} ignores: {', '.join(convention.ignored)}.")
+    settings = {"scheduler": kind, "prediction_type": convention.prediction}
+    return dataclasses.replace(
+        loop,
+        verdict=outcomes[worst].verdict,
+        message=f"{kind}.{worst}: {outcomes[worst].message}",
+        settings=settings | loop.settings | {"diffusers": library("diffusers").__version__},
+        cause=outcomes[worst].cause,
+        diagnosis=outcomes[worst].diagnosis,
         notes=(*notes, *loop.notes),
     )
 
 
-def _data_for(scheduler: Any) -> Mixture | None:
-    """A scheduler with a large σ_min is meant for data with no detail finer than that."""
-    scale = (scheduler.config.get("sigma_min") or 0) / _LEAST_SIGMA
-    if scale <= 1:
+def _judge_loop(scheduler: Any, convention: Convention, given: list[int]) -> Report:
+    sample, data = Loop(scheduler, convention, given), _data_for(scheduler, convention)
+    ends: dict[str, Any] = {"t_start": 0.0, "t_end": 1.0} if convention.inverts else {}
+    try:
+        return sampler(sample, convention.schedule, data, steps=given or None, **ends)
+    except ValueError as error:
+        # Its message is about the loop, which the caller did not write.
+        cause = error.__cause__
+        if cause is None:
+            raise
+        if not isinstance(cause, Crash):
+            raise ValueError(
+                f"{type(scheduler).__name__} refuses these steps or its config: {cause}"
+            ) from cause
+        crash = failure("step", cause.steps, str(cause))
+        settings = run_settings(schedule=repr(convention.schedule), steps=given or None)
+        return Report("fail", crash.message, [], settings, crash.cause, crash.diagnosis)
+
+
+def _data_for(scheduler: Any, convention: Convention) -> Mixture | None:
+    # A grid that ends at a set level is meant for data with no detail finer than that.
+    terminal = convention.fields.get("shift_terminal") or 0
+    level = terminal / (1 - terminal) if 0 < terminal < 1 else scheduler.config.get("sigma_min")
+    scale = max(1, (level or 0) / _LEAST_SIGMA)
+    if scale == 1 and not convention.learns_variance:
         return None
+    # DPM-Solver and SA-Solver take a learned variance to follow three channels of colour.
+    kept = slice(3 if convention.learns_variance else None)
     weights, means, covariances = default_data().components
-    return Mixture(weights, scale * means, scale**2 * covariances)
+    return Mixture(weights, scale * means[:, kept], scale**2 * covariances[:, kept, kept])

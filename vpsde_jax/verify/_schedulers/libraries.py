@@ -45,6 +45,18 @@ def load_scheduler(source: str | os.PathLike[str]) -> Any:
 
 
 @contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """On arrays this small, torch's threads gain nothing, and on a busy machine they wait."""
+    torch = library("torch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """An audit runs a scheduler dozens of times, and each run would repeat its warnings."""
     with warnings.catch_warnings():
