@@ -23,6 +23,7 @@ def table(name="EulerDiscreteScheduler", **fields):
 
 
 PAUSED = vp.Unscaled(table(rescale_betas_zero_snr=True))  # Its last β is 0.
+LEAPING = vp.Discrete(np.r_[[1e-7] * 9, 0.9, np.linspace(1e-4, 0.02, 990)])
 # Those of one class share a compilation.
 PROCESSES = {
     "Linear": LINEAR,
@@ -32,6 +33,8 @@ PROCESSES = {
     "RectifiedFlow": vp.RectifiedFlow(),
     "cosine table": vp.Unscaled(table()),
     "paused table": PAUSED,
+    "late table": vp.Unscaled(vp.Discrete(np.r_[np.zeros(10), np.linspace(1e-4, 0.02, 990)])),
+    "leaping table": vp.Unscaled(LEAPING),
 }
 QUANTILES = stats.norm.ppf((np.arange(20_000, dtype=np.float32) + 0.5) / 20_000)[:, None]
 
@@ -58,12 +61,19 @@ JITTED = jax.jit(flow_and_sample)
 
 
 @settings(max_examples=10)
-@given(st.sampled_from(list(PROCESSES)), st.floats(-2.7, 1.7), st.floats(-5, 0), st.integers(0, 99))
+@given(
+    st.sampled_from(list(PROCESSES)[:-1]),
+    st.floats(-2.7, 1.7),
+    st.floats(-5, 0),
+    st.integers(0, 99),
+)
 @example("ScaledLinear", np.log10(0.02), -1, 0)
 @example("Linear", -2, -1, 0)
 @example("Linear", -3, -1, 0)
 @example("cosine table", np.log10(0.5), -0.001, 0)
 @example("paused table", np.log10(0.5), -0.001, 0)
+@example("late table", -2.7, -1, 0)
+@example("leaping table", -1, -1, 0)
 def test_the_flow_and_the_samples_suit_any_data(name, log_std, log_time, seed):
     schedule, std = PROCESSES[name], np.float32(10**log_std)
     ts = np.float32([10**log_time * schedule.t_max, 0])
@@ -120,7 +130,8 @@ def test_derivatives_in_the_data_the_schedule_and_the_times(noisy, key):
     def expected(std, beta_max, start, end):
         return log_spread(std, beta_max, end)
 
-    cases = np.float32([[0.3, 20, 1, 0], [0.05, 10, 0.3, 0.1]]).T
+    cases = np.float32([[0.3, 20, 1, 0], [0.05, 10, 0.3, 0.1], [0.3, 5, 0.4, 0.4]]).T
+    cases = cases[:, : 2 if noisy else 3]  # Only a flow may take no time.
     found, right = (jax.vmap(jax.grad(f, range(4)))(*cases) for f in (log_std, expected))
     assert_allclose(found, right, *((0.15, 0.08) if noisy else (0.005, 0.01)))
 
@@ -136,6 +147,7 @@ def test_a_state_at_rest_has_the_right_derivative():
     ("schedule", "score", "words"),
     [
         (vp.Discrete([0.01, 0.5, 0.9, 1.0]), lambda x, t: -x, "α drops to 0"),
+        (LEAPING, score_of(LEAPING, 0.002), "σ leaps"),
         (vp.Unscaled(vp.RectifiedFlow()), lambda x, t: -x, "σ is infinite at t = 1"),
         (LINEAR, lambda x, t: -x / (1 - jnp.exp(-t)), "use schedule.sigma"),
         (LINEAR, lambda x, t: 30 * jnp.sin(1e5 * (x + t)), "changes too fast"),

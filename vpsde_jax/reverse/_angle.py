@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._core.numerics import differentiated_as, epsilon
+from .._core.numerics import bisect, differentiated_as, epsilon
 from .._schedules.base import Schedule
 from ._process import Score
 
@@ -27,8 +27,7 @@ FINEST_SCALE = 1e-4
 # not move, whose error is 0. The shortest keeps a run well within `_MAX_STEPS`.
 _LONGEST_STEP, _SHORTEST_STEP = 1 / 2, 1 / 128
 _MAX_STEPS = 4096
-# Fractions of `t_max` that crowd towards both ends, where σ/α is a power of the distance.
-_MESH = 1 / (1 + np.exp(-np.linspace(-30, 17, 512)))
+_MESH_SIZE = 512  # Interpolating between so many times misses σ/α by less than its rounding.
 # What a default call promises, in σ for a state and in nats for a log-density.
 ACCURACY = 0.01
 _LEAST_DATA_SIZE = 5.0  # Data may be larger than the few states that were given.
@@ -52,21 +51,16 @@ class Angles(NamedTuple):
     @classmethod
     def between(cls, schedule: Schedule, ends: Float[Array, "2"]) -> "Angles":
         fixed, (early, late) = lax.stop_gradient((schedule, (ends.min(), ends.max())))
-        times = jnp.append(_MESH, 1).astype(ends.dtype) * jnp.asarray(fixed.t_max, ends.dtype)
-        if len(fixed.knots):
-            times = jnp.sort(jnp.append(times, jnp.asarray(fixed.knots, ends.dtype)))
-        times = jnp.append(early, times.clip(early, late))
         # Beyond these, rounding hides the noise behind the signal, or the signal in the score.
-        level, eps = fixed.sigma(times) / fixed.alpha(times), epsilon(times)
-        first = jnp.where(level >= 8 * eps, times, late).min()
-        last = jnp.where(level <= ACCURACY / eps, times, first).max()
-        last = jnp.maximum(first, last)
-        times = times.clip(first, last)
-        # More times go where σ/α changes fast, as it does after a jump in β.
-        levels = -fixed.log_snr(times)
-        even = jnp.linspace(levels[0], levels[-1], len(_MESH))
-        more = jnp.nan_to_num(jnp.interp(even, levels, times)).clip(first, last)
-        times = jnp.sort(jnp.append(times, more))
+        resolved = -2 * np.log([ACCURACY / epsilon(ends), 8 * epsilon(ends)])
+        own = fixed.log_snr(jnp.stack([early, late]))
+        wanted = jnp.linspace(*own.clip(*resolved), _MESH_SIZE, dtype=ends.dtype)
+        times = bisect(lambda t: fixed.log_snr(t) <= wanted, jnp.full_like(wanted, late))
+        # α may fall to 0 from one representable time to the next.
+        times = jnp.where(fixed.alpha(times) > 0, times, jnp.nextafter(times, 0)).clip(early)
+        if len(fixed.knots):
+            knots = jnp.asarray(fixed.knots, ends.dtype).clip(times[0], times[-1])
+            times = jnp.sort(jnp.append(times, knots))
         return cls(schedule, times, polar(fixed, times)[1], -fixed.log_snr(times) / 2)
 
     def time_at(self, angle: Float[Array, ""]) -> Float[Array, ""]:
@@ -89,21 +83,29 @@ class Angles(NamedTuple):
         level = jnp.where(below, jnp.tan(jnp.where(below, angle, 0)), sigma / alpha)
         return lambda z: -level * (z + radius * score(radius * z, t).astype(z.dtype))
 
-    def cut_short(self, top: Float[Array, ""], data: Float[Array, "batch *shape"]) -> Array:
-        """For each state, whether it still shows through the noise where the mesh ends.
+    def cut_short(
+        self, score: Score, top: Float[Array, ""], data: Float[Array, "batch *shape"]
+    ) -> Bool[Array, " batch"]:
+        """For each z at the data's end, whether it has detail at angles that no time reaches.
 
-        One slope bridges the angles from there to `top`. Its error is the signal's square.
+        Those lie between the mesh and `top`, and after a leap in β that floats cannot resolve. One
+        slope bridges them, with an error that goes as the square of the detail.
         """
-        squares = jnp.maximum(mean_square(data), _LEAST_DATA_SIZE**2)
-        return (top - self.angles[-1]) ** 2 * squares > ACCURACY
+        schedule, score, data = lax.stop_gradient((self.schedule, score, data))
+        signal = (top - self.angles[-1]) ** 2 * jnp.maximum(mean_square(data), _LEAST_DATA_SIZE**2)
+        leaps = self.angles - polar(schedule, jnp.nextafter(self.times, 0))[1]
+        leap, t = leaps.max(), self.times[leaps.argmax()]
+        radius = polar(schedule, t)[0]
+        detail = leap**2 * mean_square(radius * jax.vmap(score, (0, None))(radius * data, t))
+        return (signal > ACCURACY) | ((leap > FINEST_SCALE) & (detail > 5 * ACCURACY))
 
 
 def cut_short_error(schedule: Schedule, state: int) -> ValueError:
     """The refusal of a state that `Angles.cut_short` marks."""
     return ValueError(
-        f"On {schedule}, α drops to 0 while x[{state}] still shows through the noise, and no score "
-        "can follow that. Scale the data to a size of about 1, and let α/σ fall below 0.02 before "
-        "any β of 1."
+        f"On {schedule}, α drops to 0 or σ leaps from one time to the next, and x[{state}] has "
+        "detail there that no score can follow. Scale the data to a size of about 1, let α/σ fall "
+        "below 0.02 before any β of 1, or use float64."
     )
 
 

@@ -41,20 +41,22 @@ def default_flow(
     def slope(angle: Array, z: Array) -> Array:
         return jax.vmap(mesh.velocity(score, angle))(z)
 
-    def after_instant(z: Array, elapsed: Array) -> Array:
-        """At σ = 0, θ has an infinite slope in t and z has none in θ. z has one in t."""
-        angle = mesh.angles[0]
-        rate = jax.jvp(lambda t: polar(schedule, t)[1], (mesh.times[0],), (jnp.ones_like(angle),))
-        return differentiated_as(z + elapsed * lax.stop_gradient(rate[1] * slope(angle, z)), z)
+    def after_instant(z: Array, radius: Array, elapsed: Array) -> Array:
+        """z, with the derivative in time that the angle cannot give."""
+        pull = z + radius * jax.vmap(score, (0, None))(radius * z, mesh.times[0]).astype(z.dtype)
+        return differentiated_as(z - elapsed * lax.stop_gradient(pull / (2 * radius**2)), z)
 
-    instants = jnp.where(angles == 0, times - lax.stop_gradient(times), 0)
-    z = after_instant(x / radii[0], -instants[0])
+    # At σ = 0 the angle has an infinite slope, and over no time the solver takes no step.
+    singular = (angles == 0) | (angles[0] == angles[-1])
+    rates = jnp.where(singular, lax.stop_gradient(schedule.rates(times)[1]), 0)
+    instants = rates * (times - lax.stop_gradient(times))
+    z = after_instant(x / radii[0], radii[0], -instants[0])
     saved, unresolved = solve_in_angle(
         slope, z, angles[0], angles[1:], error_in_sigmas, _STEP_TOLERANCE
     )
-    states = jax.vmap(lambda z, r, dt: r * after_instant(z, dt))(saved, radii[1:], instants[1:])
+    states = jax.vmap(lambda z, r, dt: r * after_instant(z, r, dt))(saved, radii[1:], instants[1:])
     data = jnp.where(ts[-1] > start, z, saved[-1])
-    return states, jnp.stack([unresolved, mesh.cut_short(angles.max(), data)])
+    return states, jnp.stack([unresolved, mesh.cut_short(score, angles.max(), data)])
 
 
 def default_sample(
@@ -123,5 +125,5 @@ def default_sample(
     with jax.default_matmul_precision("highest"):
         (_, saved), _ = lax.scan(block, carry, tuple(row.reshape(-1, _BLOCK) for row in rows))
     states = jax.vmap(jnp.multiply)(saved, radii[1:] / reached_radii[1:])
-    cut_short = mesh.cut_short(angles[0], states[-1] / radii[-1])
+    cut_short = mesh.cut_short(score, angles[0], states[-1] / radii[-1])
     return states, jnp.stack([jnp.zeros_like(cut_short), cut_short])

@@ -179,13 +179,13 @@ def _follow_flow(
     else:
         end, unresolved = _in_fixed_steps(slope, start, _nodes(mesh, ends, steps))
 
-    # The flow sees no detail below its first call or below rounding. Data of std s has a divergence
-    # of θ/s² in each coordinate there.
+    # Data of std s has a divergence of θ/s² in each coordinate at the first call. Rounding a state
+    # costs nats in proportion to 1/s, and holding the score below that call to (θ/s)⁴.
     first = mesh.angles[0]
-    divergence = jax.lax.stop_gradient(slope(first, start)[1]) / z[0].size
-    resolution = jnp.maximum(first - ends[0], 8 * epsilon(z) * jnp.sqrt(mean_square(z)))
-    too_narrow = resolution**2 * divergence > ACCURACY**2 * first
-    return end, jnp.stack([unresolved, too_narrow, mesh.cut_short(ends[1], z)])
+    sharpness = jax.lax.stop_gradient(slope(first, start)[1]) / (z[0].size * first)
+    rounding = (8 * epsilon(z)) ** 2 * mean_square(z) * sharpness
+    too_narrow = (rounding > ACCURACY**2) | ((first - ends[0]) ** 2 * sharpness > ACCURACY**0.5)
+    return end, jnp.stack([unresolved, too_narrow, mesh.cut_short(score, ends[1], z)])
 
 
 def _error(error: State, before: State, after: State, span: tuple[Array, Array]) -> Array:
