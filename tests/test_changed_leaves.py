@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import vpsde_jax as vp
-from vpsde_jax._sampler_runs.data import as_data
+from vpsde_jax._samplers.host_mixture import as_data
 
 LINEAR = vp.Linear()
 MEANS = np.array([[-1.0, 0.0], [1.0, 0.5]])

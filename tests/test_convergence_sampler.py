@@ -1,13 +1,14 @@
 """`convergence.sampler`."""
 
 import json
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from samplers import TABLE, ddim, dpm_solver, euler, linear_rates
+from samplers import TABLE, ancestral, ddim, dpm_solver, edm, euler, linear_rates
 
 import vpsde_jax as vp
 
@@ -132,3 +133,46 @@ def test_a_sampler_with_the_wrong_limit_has_no_order():
 def test_what_cannot_be_studied_is_refused(sample, steps, words):
     with pytest.raises(ValueError, match=words):
         vp.convergence.sampler(sample, TABLE, steps)
+
+
+def test_a_mode_with_the_wrong_share_is_seen(key):
+    def swapped(model, x, steps):
+        ends = euler(end=0)(model, x, steps)
+        return np.where(np.arange(len(x))[:, None] % 10 < 4, np.abs(ends), ends)
+
+    data = vp.Mixture([0.7, 0.3], [[-2], [2]], [[[0.04]]] * 2)
+    study = vp.convergence.sampler(swapped, LINEAR, [50, 100], mixture=data, key=key, paths=8192)
+    assert_allclose(study.weight_error, 0.4 * 0.7, atol=0.04)
+    assert study.rows()[0]["weight_error_low"] > 0.2
+
+
+def test_a_general_solver_is_measured_at_the_end_of_its_grid():
+    def midpoint(model, x, times):
+        def slope(x, t):
+            return -linear_rates(t)[0] / 2 * (x + model.score(x, t))
+
+        for now, then in zip(times[:0:-1], times[-2::-1], strict=True):
+            x = x + (then - now) * slope(x + (then - now) / 2 * slope(x, now), (now + then) / 2)
+        return x
+
+    grids = [vp.time_grid(LINEAR, steps, "log-snr", t_min=0.02) for steps in (64, 128, 256)]
+    study = vp.convergence.sampler(midpoint, LINEAR, grids)
+    assert_allclose(study.t, 0.02)
+    assert study.strong_error[-1] < 1e-3
+
+
+def test_a_floor_under_the_errors_is_stated():
+    study = vp.convergence.sampler(edm(low=0.008), vp.EDM(), [128, 256, 512])
+    assert abs(study.strong_order - 2) < 0.2
+    # The last step shrinks a mode of std 0.2 by (0.008/0.2)²/2.
+    assert_allclose(float(re.search(r"error of (\S+)σ that more", str(study))[1]), 8e-4, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("sample", "schedule", "order"),
+    [(ancestral(), vp.EDM(), 1), (euler(), LINEAR, 1), (ancestral(two_step=True), vp.EDM(), 2)],
+    ids=["ancestral", "Euler-Maruyama", "two-step"],
+)
+def test_a_weak_order_comes_from_the_table(sample, schedule, order, key):
+    study = vp.convergence.sampler(sample, schedule, [8, 16], key=key, paths=1024)
+    assert abs(study.weak_order - order) < 0.25, study

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import cached_property
 from pathlib import Path
 
 import vpsde_jax as vp
@@ -73,7 +74,7 @@ def is_documented(cls, name):
     """Whether the class itself has a method or a property of that name, with a docstring."""
     member = vars(cls).get(name)
     is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
-    return (is_method or isinstance(member, property)) and bool(member.__doc__)
+    return (is_method or isinstance(member, property | cached_property)) and bool(member.__doc__)
 
 
 def test_the_reference_has_every_public_module():

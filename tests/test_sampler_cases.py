@@ -3,28 +3,38 @@
 import numpy as np
 import pytest
 from samplers import (
+    NETWORKS,
     SD,
     SD_BETAS,
     TABLE,
+    adaptive,
     ancestral,
     ddim,
     ddpm,
+    dpm_2,
+    dpm_adaptive,
     dpm_multistep,
     edm,
     euler,
+    exponential_euler,
     flow,
+    flow_sde,
     heun_on_the_flow,
+    heun_with_noise,
     inversion,
     leading,
     plms,
+    score_sde,
     sub_vp_rates,
+    through,
     ve_rates,
 )
 
 import vpsde_jax as vp
 
 LINEAR, EDM, FLOW = vp.Linear(), vp.EDM(), vp.RectifiedFlow()
-INVERTING, SECOND = {"t_start": 0.0, "t_end": 1.0}, {"order": 2}
+INVERTING, FIRST, SECOND = {"t_start": 0.0, "t_end": 1.0}, {"order": 1}, {"order": 2}
+STEEP = np.linspace(0.0015**0.5, 0.0195**0.5, 1000) ** 2
 
 
 def offset_leading(steps):
@@ -43,6 +53,7 @@ RIGHT = {
     "DPM++ 2M SDE": (dpm_multistep(noisy=True), SD, SECOND),
     "DPM++ 2M SDE, rounded": (dpm_multistep(noisy=True, rounded=True), SD, {}),
     "PLMS": (plms(), SD, {}),
+    "PLMS in bfloat16": (through(NETWORKS["bfloat16"], plms()), SD, {}),
     "Euler in σ, from below σ_max": (edm(heun=False, high=14.6), EDM, {}),
     "Heun in σ": (edm(), EDM, SECOND),
     "EDM with churn": (edm(churn=40), EDM, {}),
@@ -57,6 +68,20 @@ RIGHT = {
     "Euler on sub-VP's flow": (euler(0.5, 0, rates=sub_vp_rates), vp.SubVP(LINEAR), {}),
     "Heun on the flow": (heun_on_the_flow(), LINEAR, SECOND),
     "inversion": (inversion(), SD, INVERTING),
+    "DDPM on a steep table": (ddpm(betas=STEEP), vp.Discrete(STEEP), {}),
+    "DPM-Solver-2": (dpm_2(), EDM, {}),
+    "DPM-Solver-2, ancestral": (dpm_2(ancestral=True), EDM, {}),
+    "Euler with much churn": (edm(heun=False, churn=80), EDM, {}),
+    "Heun with noise": (heun_with_noise(), LINEAR, {}),
+    "a splitting": (heun_with_noise("noise first"), LINEAR, FIRST),
+    "exponential Euler": (exponential_euler, LINEAR, FIRST),
+    "a flow's SDE": (flow_sde(), FLOW, {}),
+    "score_sde's Euler": (score_sde("euler"), LINEAR, {}),
+    "score_sde's reverse diffusion": (score_sde("reverse diffusion"), LINEAR, {}),
+    "score_sde's ancestral": (score_sde("ancestral"), LINEAR, {}),
+    "score_sde on VE": (score_sde("reverse diffusion", exploding=True), vp.VE(), {}),
+    "adaptive": (adaptive(), EDM, {}),
+    "adaptive DPM-Solver": (dpm_adaptive, EDM, {}),
 }
 
 WRONG = [
@@ -92,6 +117,7 @@ WRONG = [
     (ddpm, "one noise for all steps", TABLE, "call"),
     (ddpm, "uniform noise", TABLE, "has a mean"),
     (dpm_multistep, "sign", SD, "sign flipped"),
+    (lambda bug: dpm_multistep(bug, noisy=True), "noise of the old σ", SD, "wrong variance"),
     (dpm_multistep, "no half", SD, "2 times"),
     (dpm_multistep, "ratio inverted", SD, "inverted"),
     (dpm_multistep, "weights do not sum to 1", SD, "call"),
@@ -126,9 +152,40 @@ WRONG = [
     (lambda bug: euler(score=0.5), "half the score", LINEAR, "on the score"),
     (lambda bug: euler(score=-1), "score's sign", LINEAR, "call"),
     (lambda bug: euler(noise=0), "no noise", LINEAR, "on the score"),
-    (lambda bug: euler(noise=1.1), "10% more noise", LINEAR, "on the score"),
+    (lambda bug: euler(noise=1.1), "10% more noise", LINEAR, "its noise is 1.1"),
     (lambda bug: euler(drift=0), "no drift", LINEAR, "call"),
     (lambda bug: euler(0.5, 0, end=0.05), "ends at 0.05", LINEAR, "stop short"),
+    (ddim, "k - 5", TABLE, "told k - 5"),
+    (ddim, "k + 5", TABLE, "told k + 5"),
+    (ddim, "k - 10", TABLE, "told k - 10"),
+    (lambda bug: ddim(299), "from index 299", TABLE, "part of the schedule is skipped"),
+    (lambda bug: ddim(699), "from index 699", TABLE, "part of the schedule is skipped"),
+    (plms, "fixed stride", SD, "wrong stride"),
+    (ddpm, "2% more noise", TABLE, "wrong variance"),
+    (dpm_2, "told the old σ", EDM, "call 2 names t = 80, but its state is at t = 27.89"),
+    (
+        dpm_2,
+        "told the arithmetic mean",
+        EDM,
+        "call 2 names t = 44.86, but its state is at t = 27.89",
+    ),
+    (lambda bug: euler(noise=0.7, snr=0.16), "a corrector's noise", LINEAR, "Langevin step"),
+    (heun_on_the_flow, "old time", LINEAR, "a stage has the wrong time or state"),
+    (heun_on_the_flow, "old state", LINEAR, "a stage has the wrong time or state"),
+    (heun_on_the_flow, "last step skipped", LINEAR, "stops early"),
+    (heun_with_noise, "independent stages", LINEAR, "independent noise"),
+    (
+        lambda bug: heun_with_noise(noise=1.02),
+        "Heun with 2% more noise",
+        LINEAR,
+        "its noise is 1.0",
+    ),
+    (ancestral, "first draw is the start", EDM, "a reused draw"),
+    (lambda bug: euler(score=1.02), "2% more score", LINEAR, "1.02 g² on the score"),
+    (lambda bug: euler(noise=1.02), "Euler with 2% more noise", LINEAR, "its noise is 1.0"),
+    (flow_sde, "floor", FLOW, "blows up"),
+    (flow_sde, "random coefficient", FLOW, "not Gaussian"),
+    (adaptive, "adaptive, 10% too steep", EDM, "wrong flow"),
 ]
 
 
@@ -156,10 +213,22 @@ def test_a_bug_fails_with_a_diagnosis(make, bug, schedule, words, key):
     ("sample", "schedule", "options", "words"),
     [
         (inversion("loop counter"), SD, INVERTING, "loop's counter"),
-        (inversion("levels swapped"), SD, INVERTING, "wrong flow"),
+        (inversion("index error"), SD, INVERTING, "raises IndexError"),
+        (euler(0.5, 0, end=0.2, extra=1), LINEAR, {"t_end": 0.2}, "one step too many"),
+        (inversion("fixed stride"), SD, INVERTING, "wrong stride"),
+        (ddim(799), TABLE, {"t_start": 1.0}, "part of the schedule is skipped"),
+        (plms("fixed stride"), SD, {"steps": 12}, "wrong stride"),
+        (ddim("k - 5"), TABLE, FIRST, "told k - 5"),
+        (euler(noise=1.02), LINEAR, FIRST, "its noise is 1.0"),
+        (
+            inversion("levels swapped"),
+            SD,
+            INVERTING,
+            "names index 499, but its state is at index -1",
+        ),
         (dpm_multistep("sign"), SD, SECOND, "sign flipped"),
         (dpm_multistep(order=1), SD, SECOND, "no second-order term"),
-        (dpm_multistep(), SD, {"order": 3}, "not the 3"),
+        (dpm_multistep(), SD, {"order": 3}, "not the 3 that"),
         (heun_on_the_flow("old time"), LINEAR, SECOND, "not the 2"),
     ],
 )
@@ -167,3 +236,63 @@ def test_a_bug_fails_given_what_the_sampler_claims(sample, schedule, options, wo
     report = vp.verify.sampler(sample, schedule, key=key, **options)
     assert report.verdict == "fail", report
     assert words in report.diagnosis, report
+
+
+@pytest.mark.parametrize("name", ["a splitting", "exponential Euler"])
+def test_converging_is_no_reason_to_pass(name, key):
+    sample, schedule, _ = RIGHT[name]
+    report = vp.verify.sampler(sample, schedule, key=key)
+    assert report.verdict == "inconclusive", report
+    assert all(words in report.message for words in ("call ", "reference", "pass order=1")), report
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.parametrize(
+    ("sample", "schedule", "words"),
+    [
+        (edm(), EDM, "It is EDM's Heun"),
+        (ddpm(), TABLE, "It is DDPM"),
+        (ddim("k - 1"), TABLE, "told k - 1"),
+        (dpm_multistep("sign"), SD, "sign flipped"),
+    ],
+    ids=["Heun", "DDPM", "k - 1", "sign"],
+)
+def test_how_the_network_is_called_changes_no_verdict(sample, schedule, words, network, key):
+    report = vp.verify.sampler(through(NETWORKS[network], sample), schedule, key=key, steps=[7, 30])
+    assert words in report.message, report
+    assert report.passed == words.startswith("It is")
+
+
+def test_a_sampler_may_finish_one_batch_before_it_starts_the_next(key):
+    def in_batches(sample):
+        return lambda model, x, steps: np.concatenate(
+            [sample(model, x[first : first + 100], steps) for first in range(0, len(x), 100)]
+        )
+
+    assert "It is EDM's Heun" in vp.verify.sampler(in_batches(edm()), EDM, steps=7).message
+    report = vp.verify.sampler(in_batches(ddpm(seed=1)), TABLE, steps=7)
+    assert report.cause == "noise"
+
+
+@pytest.mark.parametrize(
+    ("port", "original", "schedule", "words"),
+    [
+        (edm(low=0.02), edm(), EDM, "at call 2: it names t = 12.68"),
+        (flow("low end shifted twice"), flow(), FLOW, "at call 2: it names t = 0.85"),
+        (edm(), edm(churn=40), EDM, "at call 1: it names t = 80, and `like` t = 113.1"),
+        (ddpm(large=True), ddpm(), TABLE, "the step before it adds noise of"),
+        (dpm_multistep(order=1), dpm_multistep(), SD, "at call 3: the step before it has"),
+        (ddim(clip=0.5), ddim(), TABLE, "from `like` on the mixture"),
+        (ddim(), vp.samplers.ddim, TABLE, None),
+        (ddpm(), ddim(eta=1.0, seed=1), TABLE, None),
+        (through(NETWORKS["float16"], dpm_multistep()), vp.samplers.dpmpp_2m, SD, None),
+        (exponential_euler, exponential_euler, LINEAR, None),
+    ],
+)
+def test_a_port_is_held_to_its_original(port, original, schedule, words, key):
+    report = vp.verify.sampler(port, schedule, like=original, key=key, steps=[4, 20])
+    if words is None:
+        report.assert_passed()
+    else:
+        assert report.cause == "like", report
+        assert words in report.diagnosis, report

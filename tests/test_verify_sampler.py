@@ -173,8 +173,12 @@ def test_a_sampler_that_ignores_steps_is_run_once():
     assert few.verdict == "inconclusive"
 
 
-def test_too_few_paths_are_inconclusive(key):
-    report = vp.verify.sampler(euler(), LINEAR, steps=50, paths=500, key=key)
+def test_too_few_paths_are_inconclusive_without_a_table(key):
+    def sample(model, x, steps):
+        return exact(model, x, steps) + np.random.default_rng(0).normal(0, 0.01, x.shape)
+
+    assert vp.verify.sampler(euler(), LINEAR, steps=50, paths=500, key=key)
+    report = vp.verify.sampler(sample, LINEAR, steps=50, paths=500, key=key)
     assert (report.verdict, report.paths_needed) == ("inconclusive", 8192)
 
 

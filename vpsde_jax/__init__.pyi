@@ -2,6 +2,7 @@ from . import convergence as convergence
 from . import ddpm as ddpm
 from . import plot as plot
 from . import reverse as reverse
+from . import samplers as samplers
 from . import verify as verify
 from ._kernel.moments import estimate_moments as estimate_moments
 from ._kernel.simulate import simulate as simulate

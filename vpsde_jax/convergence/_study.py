@@ -37,6 +37,7 @@ class Study:
         schedule: The process.
         evaluations: How many times a sampler calls the model. None for a solver.
         notes: Sentences on how a sampler's order was found. They are printed under the table.
+        weight_error: For a sampler, the largest error in the share of a mode. None for a solver.
     """
 
     solver: str
@@ -52,6 +53,7 @@ class Study:
     schedule: Schedule
     evaluations: Int[np.ndarray, " counts"] | None = None
     notes: tuple[str, ...] = ()
+    weight_error: Float[np.ndarray, " counts"] | None = None
 
     @property
     def weak_error(self) -> Float[np.ndarray, " counts"]:
@@ -85,6 +87,8 @@ class Study:
             "local_weak_order": np.append(np.nan, self.weak.local),
             "unstable": self.unstable,
         }
+        if self.weight_error is not None:
+            columns["weight_error"] = self.weight_error
         for name, bounds in self.intervals.items():
             columns[f"{name}_low"], columns[f"{name}_high"] = bounds.T
         return [

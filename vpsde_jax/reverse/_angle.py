@@ -53,8 +53,8 @@ class Angles(NamedTuple):
         fixed, (early, late) = lax.stop_gradient((schedule, (ends.min(), ends.max())))
         # Beyond these, rounding hides the noise behind the signal, or the signal in the score.
         resolved = -2 * np.log([ACCURACY / epsilon(ends), 8 * epsilon(ends)])
-        own = fixed.log_snr(jnp.stack([early, late]))
-        wanted = jnp.linspace(*own.clip(*resolved), _MESH_SIZE, dtype=ends.dtype)
+        most, least = fixed.log_snr(jnp.stack([early, late])).clip(*resolved)
+        wanted = jnp.linspace(most, least, _MESH_SIZE, dtype=ends.dtype)
         times = bisect(lambda t: fixed.log_snr(t) <= wanted, jnp.full_like(wanted, late))
         # α may fall to 0 from one representable time to the next.
         times = jnp.where(fixed.alpha(times) > 0, times, jnp.nextafter(times, 0)).clip(early)

@@ -1,5 +1,9 @@
 """The true probability flow of a mixture."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,14 +55,19 @@ def exact_flow(
         alpha, sigma = np.asarray(schedule.alpha(ends)), np.asarray(schedule.sigma(ends))
         start, end = np.hypot(alpha, sigma)
         angles = np.arctan2(sigma, alpha)
-        follow = _follow_in_scipy if x.size <= _FEW_NUMBERS else _follow_in_diffrax
-        moved = np.asarray(follow(mixture.components, np.asarray(x) / start, angles))
+        data, z = mixture.components, np.asarray(x) / start
+        if x.size <= _FEW_NUMBERS:
+            return end * follow_in_scipy(partial(_velocity, data), z, angles, _TOLERANCE)
+        return end * _finite(np.asarray(_follow_in_diffrax(data, z, angles)))
+
+
+def _finite(moved: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d"]:
     if not np.isfinite(moved).all():
         raise ValueError(
             "The exact flow cannot be followed from these states. Use a mixture with wider modes, "
             "or states that are nearer to them."
         )
-    return end * moved
+    return moved
 
 
 @compiled
@@ -89,20 +98,25 @@ def _match_quantiles(start: Mixture, end: Mixture, x: Float[Array, "n 1"]) -> Fl
     return jax.lax.fori_loop(0, 64, halve, bracket)[0]
 
 
-def _follow_in_scipy(
-    data: Components, x: Float[np.ndarray, "n d"], angles: Float[np.ndarray, "2"]
+def follow_in_scipy(
+    velocity: Callable[[Any, Any], Any],
+    x: Float[np.ndarray, "n d"],
+    angles: Float[np.ndarray, "2"],
+    tolerance: float,
 ) -> Float[np.ndarray, "n d"]:
+    """The solution of dx/dθ = velocity(θ, x)."""
+
     def slope(angle: float, flat: np.ndarray) -> np.ndarray:
-        return np.asarray(_velocity(data, np.float64(angle), flat.reshape(x.shape))).ravel()
+        return np.asarray(velocity(np.float64(angle), flat.reshape(x.shape))).ravel()
 
     # It bounds the root mean square error, behind which one coordinate's could hide.
-    tolerance = _TOLERANCE / np.sqrt(x.size)
+    tolerance /= np.sqrt(x.size)
     solver = DOP853(slope, angles[0], x.ravel(), angles[1], rtol=tolerance, atol=tolerance)
     for _ in range(_MAX_STEPS):
         solver.step()
         if solver.status != "running":
             break
-    return np.where(solver.status == "finished", solver.y.reshape(x.shape), np.nan)
+    return _finite(np.where(solver.status == "finished", solver.y.reshape(x.shape), np.nan))
 
 
 @compiled

@@ -4,7 +4,7 @@ from ._formulas.verdict import formula as formula
 from ._formulas.verdict import noising as noising
 from ._moments import moments as moments
 from ._report import Report as Report
-from ._samplers import ExactModel as ExactModel
-from ._samplers.sampler import sampler as sampler
+from ._sampler import ExactModel as ExactModel
+from ._sampler import sampler as sampler
 from ._samples import samples as samples
 from ._schedulers.audit import scheduler as scheduler

@@ -44,6 +44,7 @@ Cause = Literal[
     "law",
     "order",
     "weights",
+    "like",
 ]
 
 _ROWS_SHOWN = 24
@@ -66,7 +67,7 @@ class Report:
             99% of the time.
         paths_needed: About how many paths would settle an inconclusive run.
         steps_needed: The fewest equal steps that would cure a failure on bias.
-        order: A deterministic sampler's order of convergence, or NaN if it has not settled.
+        order: A sampler's order of convergence, in law if it draws noise. NaN if it cannot be seen.
         start_error: How far a sampler's "mean" and "std" would move if it started from pure noise.
             It is not judged.
         eta: A sampler's fresh noise in a typical step, as DDIM's η.

@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from ..._core.inputs import on_host
 from ..._laws.mixture import Mixture
-from ..._sampler_runs.data import default_data
-from ..._sampler_runs.step_counts import StepCounts
+from ..._samplers.host_mixture import default_data
+from ..._samplers.outcome import Fault, Outcome
+from ..._samplers.step_counts import StepCounts
 from ..._schedules.processes import EDM
 from .._report import Report, run_settings
-from .._samplers.outcome import Outcome, failure
-from .._samplers.sampler import sampler
+from .._sampler import sampler
 from .conventions import Convention, convention_of
 from .libraries import library, one_thread, quietly
 from .loop import Crash, Loop
@@ -20,6 +21,7 @@ _LEAST_SIGMA = 0.02  # The most noise that the default data can lose in one last
 _RANKS = ("fail", "inconclusive", "pass")
 
 
+@on_host
 def scheduler(scheduler: Any, *, steps: int | Sequence[int] | None = None) -> Report:
     """Judge a diffusers scheduler's loop, its `init_noise_sigma` and its formulas.
 
@@ -82,7 +84,7 @@ def _judge_loop(scheduler: Any, convention: Convention, given: list[int]) -> Rep
             raise ValueError(
                 f"{type(scheduler).__name__} refuses these steps or its config: {cause}"
             ) from cause
-        crash = failure("step", cause.steps, str(cause))
+        crash = Outcome.of(Fault("step", cause.steps, str(cause)))
         settings = run_settings(schedule=repr(convention.schedule), steps=given or None)
         return Report("fail", crash.message, [], settings, crash.cause, crash.diagnosis)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._sampler_runs.exact_model import ExactModel
+from ..._samplers.model import ExactModel
 from ..._schedules.base import Schedule
 from ..._schedules.diffusers.classes import CLASSES
 from ..._schedules.diffusers.config import from_diffusers, has_sigma_ladder

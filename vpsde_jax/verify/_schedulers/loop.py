@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._sampler_runs.exact_model import ExactModel
+from ..._samplers.model import ExactModel
 from .conventions import Convention
 from .libraries import library
 

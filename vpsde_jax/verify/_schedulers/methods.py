@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..._samplers.outcome import Fault, Outcome
 from .._formulas.verdict import formula
-from .._samplers.outcome import Outcome, failure
 from .conventions import Convention
 from .libraries import library
 from .loop import input_scale, keeps_unscaled_states, prepared
@@ -54,12 +54,13 @@ def _start(grids: dict[int, Any], convention: Convention) -> Outcome:
         # The std of the noise alone, and with data of unit variance.
         least, most = sigma, max(1, np.hypot(alpha, sigma))
         if not (1 - _START_ALLOWANCE) * least <= found * scale <= (1 + _START_ALLOWANCE) * most:
-            return failure(
+            fault = Fault(
                 "start",
                 count,
                 f"pipelines start from noise of std {found:.4g}, but the first timestep needs "
                 f"{most / scale:.4g}",
             )
+            return Outcome.of(fault)
     return Outcome("pass", "It is the std of the first timestep's noise.")
 
 
@@ -88,12 +89,13 @@ def _on_grids(grids: dict[int, Any], name: str, convention: Convention) -> Outco
                 right = np.stack([alpha, sigma]) / (alpha if unscaled else 1)
             slack = _SLACK * np.abs(right[:, 1]) + 1e-6
             if not ((found >= right.min(1) - slack) & (found <= right.max(1) + slack)).all():
-                return failure(
+                fault = Fault(
                     "coefficients",
                     count,
                     f"at timestep {float(timestep):g} it gives {found[0]:.5g}·x₀ + "
                     f"{found[1]:.5g}·ε, where {right[0, 1]:.5g}·x₀ + {right[1, 1]:.5g}·ε is right",
                 )
+                return Outcome.of(fault)
     return Outcome("pass", "It is right at each timestep of the sampling loop.")
 
 

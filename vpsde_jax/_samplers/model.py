@@ -21,6 +21,7 @@ Quantity = Literal["noise", "x0", "velocity", "score"]
 # What the second argument is: an index or a time as the schedule has it, always a time, or σ/α.
 Unit = Literal["own", "time", "level"]
 
+_NO_NOISE = 1e-6  # Below this σ, float32's rounding of a state is as large as its noise.
 _ANY_LEVEL = 1e18  # Its square still fits in float32.
 
 
@@ -114,7 +115,11 @@ class ExactModel:
         return self._predict("x0", "level", x, sigma)
 
     @functools.cached_property
-    def _clock(self) -> Clock:
+    def clock(self) -> Clock:
+        """The schedule in NumPy.
+
+        :meta private:
+        """
         return Clock(self.schedule)
 
     def _predict(self, quantity: Quantity, unit: Unit, x: Any, t: Any) -> Any:
@@ -150,12 +155,12 @@ class ExactModel:
             raise ValueError(f"The model was given {complaint}.")
         if unit == "level":
             return self._data.predict(x, 1.0, named, 1.0, 0.0)
-        t = self._clock.time_of(named) if unit == "own" else named
-        alpha, sigma = self._clock.alpha(t), self._clock.sigma(t)
-        return self._data.predict(x, alpha, sigma, *self._factors(quantity, t, sigma))
+        t = self.clock.time_of(named) if unit == "own" else named
+        alpha, sigma = self.clock.alpha(t), self.clock.sigma(t)
+        return self._data.predict(x, alpha, sigma, *_factors(self.clock, quantity, t, sigma))
 
     def _out_of_range(self, unit: Unit, named: Values) -> str | None:
-        clock = self._clock
+        clock = self.clock
         if unit == "level":
             valid = np.all(np.isfinite(named) & (named >= 0))
             return None if valid else f"σ = {np.min(named):g}, but takes a finite σ of 0 or more"
@@ -165,13 +170,6 @@ class ExactModel:
         allowed = clock.range_in_words() if unit == "own" else f"times from 0 to {clock.t_max:g}"
         return f"{worst:g}, which is outside its range: it takes {allowed}"
 
-    def _factors(self, quantity: Quantity, t: Values, sigma: Values) -> tuple[Values, Values]:
-        """The quantity in terms of x₀ and the score."""
-        if quantity == "velocity":
-            on_x0, on_noise = self._clock.velocity_weights(t)
-            return on_x0, -sigma * on_noise
-        return {"x0": (1.0, 0.0), "noise": (0.0, -sigma), "score": (0.0, 1.0)}[quantity]
-
     def _traced(
         self, quantity: Quantity, unit: Unit, data: Components, x: jax.Array, t: jax.Array
     ) -> jax.Array:
@@ -180,3 +178,30 @@ class ExactModel:
         if unit == "own" and self.schedule.entries is not None:
             t = (t + 1) / self.schedule.entries
         return components.predict(data, self.schedule, quantity, x, t)
+
+
+def _factors(clock: Clock, quantity: str, t: Values, sigma: Values) -> tuple[Values, Values]:
+    """The quantity in terms of x₀ and the score."""
+    if quantity == "velocity":
+        on_x0, on_noise = clock.velocity_weights(t)
+        return on_x0, -sigma * on_noise
+    return {"x0": (1.0, 0.0), "noise": (0.0, -sigma), "score": (0.0, 1.0)}[quantity]
+
+
+def output_weights(
+    clock: Clock, quantity: str, t: Values, alpha: Values, sigma: Values
+) -> tuple[Values, Values]:
+    """The quantity in terms of the state and the prediction."""
+    on_x0, on_score = _factors(clock, quantity, t, sigma)
+    width = prediction_variance(sigma)
+    on_state = (on_x0 * alpha * width - on_score) / (alpha**2 * width + sigma**2)
+    return on_state, on_x0 - on_state * alpha
+
+
+def prediction_variance(sigma: Values) -> Values:
+    """A "prediction" is the mean of the Gaussian data for which the model's output would be ideal.
+
+    That data is a point, so this is the x₀-prediction. But without noise a point has no score, and
+    there the data has a variance of 1.
+    """
+    return 1.0 * (sigma < _NO_NOISE)

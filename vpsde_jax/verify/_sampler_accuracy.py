@@ -1,7 +1,8 @@
-"""Judge samples against a Gaussian mixture, mode by mode.
+"""Whether a sampler is accurate at its largest count, which is asked only with a tolerance.
 
-Give each sample a mode, at random by its posterior probability. If the samples follow the mixture,
-the modes then have the right weights and each holds an exact Gaussian, even where they overlap.
+A stochastic one is judged mode by mode. Give each sample a mode, at random by its posterior
+probability. If the samples follow the mixture, the modes then have the right weights and each holds
+an exact Gaussian, even where they overlap.
 """
 
 import dataclasses
@@ -12,22 +13,57 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from ..._laws.mixture import Mixture
-from .._statistics.evidence import gather_evidence
-from .._statistics.law import Law, spacing_of
-from .._statistics.scores import count_score, critical_score
-from .._statistics.verdict import Standard, judge
-from .outcome import Outcome
+from .._laws.mixture import Mixture
+from .._samplers.accuracy import Measurement, MixtureRuns, distances
+from .._samplers.evidence import Evidence
+from .._samplers.outcome import Fault, Outcome
+from ..reverse._reference import exact_flow
+from ._statistics.evidence import gather_evidence
+from ._statistics.law import Law, spacing_of
+from ._statistics.scores import count_score, critical_score
+from ._statistics.verdict import Standard, judge
+
+_PATHS = 131_072  # Enough to vouch for a tolerance of 0.05.
+_OUTLIER = 10  # How many tolerances a single point may be off.
 
 
-def judge_modes(
-    samples: Float[np.ndarray, "paths d"],
+def accuracy(
+    evidence: Evidence, standard: Standard, paths: int | None, key: PRNGKeyArray
+) -> Outcome:
+    runner, tolerance = evidence.runner, standard.tolerance
+    schedule, mixture = runner.ideal.schedule, runner.ideal.mixture
+    count = max(set(evidence.judged) & set(evidence.measurements))
+    found = evidence.measurements[count]
+    if evidence.stochastic:
+        if paths is None:
+            found = MixtureRuns(runner, True, _PATHS).measure(count, found.start, found.end)
+        with jax.enable_x64(True):
+            target = jax.tree.map(np.asarray, mixture.noised(schedule, found.end))
+        return _judge_modes(found, count, target, key, standard)
+
+    if found.error > tolerance:
+        over = f"{found.error:.3g}σ from the exact flow, over the tolerance of {tolerance:g}σ"
+        return Outcome.of(
+            Fault("flow", count, f"it is consistent, but ends {over}", advice="Use more steps.")
+        )
+    # Between two modes the flow magnifies any error, so a point is stray only if its start would
+    # also have to move far to account for it.
+    back = exact_flow(schedule, mixture, found.run.ends, found.end, found.start)
+    moved = distances((back - found.starts) / found.starts.std())
+    if (stray := np.minimum(distances(found.errors), moved).max()) > _OUTLIER * tolerance:
+        return Outcome.of(Fault("flow", count, f"some points end {stray:.3g}σ from the exact flow"))
+    return Outcome("pass", f"With {count} steps it ends within {tolerance:g}σ of the exact flow.")
+
+
+def _judge_modes(
+    found: Measurement,
+    count: int,
     target: Mixture,
-    time: float,
     key: PRNGKeyArray,
     standard: Standard,
 ) -> Outcome:
     """Each weight must be within tolerance of its own size, and each mode pass the usual tests."""
+    samples, time, inaccurate = found.run.ends, found.end, "it is consistent, but inaccurate."
     paths, size = samples.shape
     weights, tolerance = np.asarray(target.weights), standard.tolerance
     standard = dataclasses.replace(standard, false_alarm=standard.false_alarm / (len(weights) + 1))
@@ -45,12 +81,12 @@ def judge_modes(
     critical = critical_score(standard.false_alarm, len(weights))
     if scores.max() > critical:
         mode = int(scores.argmax())
-        message = f"Mode {mode} holds {shares[mode]:.3g} of the samples, not {weights[mode]:.3g}."
-        return Outcome("fail", message, cause="weights")
+        message = f"Mode {mode} holds {shares[mode]:.3g} of the samples, not {weights[mode]:.3g}"
+        return Outcome.of(Fault("weights", count, f"{inaccurate} {message}"))
     for mode, report in reports.items():
         if report.verdict == "fail":
-            message = f"In mode {mode}: {report.message}"
-            return Outcome("fail", message, cause=report.cause)
+            message = f"{inaccurate} In mode {mode}: {report.message.removesuffix('.')}"
+            return Outcome.of(Fault(report.cause, count, message))
 
     reach = np.abs(shares - weights) + critical * np.sqrt(weights * (1 - weights) / paths)
     if (reach <= tolerance * weights).all() and all(r.passed for r in reports.values()):

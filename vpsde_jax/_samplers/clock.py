@@ -3,9 +3,11 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from .._core.compiling import compiled
 from .._schedules.base import OVERSHOOT, Schedule
 from .._schedules.processes import EDM
 
@@ -15,12 +17,13 @@ Values = Float[Any, "..."]
 _EVEN_TIMES = 2**16
 # σ is a square root near t = 0, and may be steep near t_max.
 _NEAR_AN_END = np.geomspace(1e-10, 0.02, 4096)
+_INFINITE = 1e100  # Stands for an infinite rate, which cannot be interpolated.
 # Samplers in continuous time stop at t = 0.001, where Linear has this σ/α, or at a σ_min of
 # up to Stable Diffusion's.
 _USUAL_LAST_LEVELS = (0.0105, 0.03)
-# A time that is rounded to the nearest log σ moves by up to 0.59 of a timestep.
-_HALF = 0.6
-_TIMESTEPS = 1000  # How many there are when a continuous time is rounded to a timestep.
+# How far a named time may be from the state's. Rounding to the nearest log σ moves it by up to 0.59
+# of a table's entry, and a continuous time is commonly truncated to thousandths.
+_ROUNDED_INDEX, _ROUNDED_TIME = 0.6, 1.05e-3
 
 
 class Clock:
@@ -35,17 +38,22 @@ class Clock:
         fractions = [np.arange(cells + 1) / cells, _NEAR_AN_END, 1 - _NEAR_AN_END]
         times = t_max * np.unique(np.concatenate(fractions))
         with jax.enable_x64(True), jax.ensure_compile_time_eval():
-            alpha, sigma = np.asarray(schedule.alpha(times)), np.asarray(schedule.sigma(times))
-            weights = np.asarray(schedule.velocity_weights(times))
-        finite = np.isfinite(sigma)
-        self.times, self.alphas, self.sigmas = times[finite], alpha[finite], sigma[finite]
-        self._velocity_weights = np.ascontiguousarray(weights[:, finite])
+            curves = np.asarray(_curves(schedule, times))
+        finite = np.isfinite(curves[1])
+        self.times, curves = times[finite], np.ascontiguousarray(curves[:, finite])
+        self.alphas, self.sigmas = curves[:2]
+        self._velocity_weights, self._rates = curves[2:4], np.minimum(curves[4:], _INFINITE)
         self.t_max = float(self.times[-1])
         self._log_levels = np.maximum.accumulate(_log(self.sigmas) - _log(self.alphas))
         # EDM's churn raises σ above σ_max, by √2 at most, before the first step.
         self._extends = isinstance(schedule, EDM)
         self.latest = t_max * (2 if self._extends else 1 + OVERSHOOT)
         self.signal_decays = bool(self.alphas[-1] < self.alphas[0])
+        # Then α and σ keep to a straight line, and any step along it ends at some time's marginal.
+        self.straight = not self.signal_decays or np.allclose(self.alphas + self.sigmas, 1)
+        self.rounding = (
+            _ROUNDED_INDEX / self.entries if self.entries else _ROUNDED_TIME * (t_max == 1)
+        )
 
     def alpha(self, t: Values) -> Values:
         return np.interp(t, self.times, self.alphas)
@@ -58,6 +66,15 @@ class Clock:
 
     def velocity_weights(self, t: Values) -> list[Values]:
         return [np.interp(t, self.times, weights) for weights in self._velocity_weights]
+
+    def rates(self, t: Values) -> list[Values]:
+        """β and g². On a table's knot they are those of the entry that ends there."""
+        if self._extends:
+            return [np.zeros_like(t), 2 * t]
+        if self.entries is not None:
+            knot = np.round(t * self.entries) / self.entries
+            t = np.where(np.abs(t - knot) < OVERSHOOT * t, knot - 1e-14, t)
+        return [np.interp(t, self.times, rate) for rate in self._rates]
 
     def time_at_level(self, level: Values) -> Values:
         if self._extends:
@@ -94,22 +111,19 @@ class Clock:
             return f"times from 0 to {self.t_max:g}"
         return f"indices from 0 to {self.entries - 1}, and -1 for the data"
 
-    def rounding(self, times: Values) -> float:
-        """How far these times may have moved, if they were rounded to timesteps."""
-        if self.entries is not None:
-            return _HALF / self.entries
-        counts = np.asarray(times) * _TIMESTEPS / self.t_max
-        whole = np.allclose(counts, counts.round(), 0, 1e-3)
-        # A flow's timesteps are commonly truncated.
-        return 1.05 * self.t_max / _TIMESTEPS if whole else 0.0
-
     @property
     def nearly_clean(self) -> float:
         """The latest time at which a sampler that is asked for the data may stop."""
         if self.entries is not None:
             return 1 / self.entries
-        level = np.clip(self.level(self.t_max / _TIMESTEPS), *_USUAL_LAST_LEVELS)
+        level = np.clip(self.level(self.t_max / 1000), *_USUAL_LAST_LEVELS)
         return float(self.time_at_level(max(level, 1.02 * self.level(0.0))))
+
+
+@compiled
+def _curves(schedule: Schedule, t: Values) -> Values:
+    law = (schedule.alpha(t), schedule.sigma(t))
+    return jnp.stack([*law, *schedule.velocity_weights(t), *schedule.rates(t)])
 
 
 def _log(x: Values) -> Values:

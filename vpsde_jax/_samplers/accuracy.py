@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from .._core.formatting import Row
-from .._laws.mixture import Mixture
-from ..reverse._reference import exact_flow
-from .host_mixture import HostMixture, Points
+from ..reverse._reference import follow_in_scipy
+from .host_mixture import Points
 from .runner import Run, Runner
+
+FLOW_ERROR = 1e-8  # Below float32's rounding.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Measurement:
         return float(np.abs(self.errors).max())
 
 
-class Moments(NamedTuple):
+class MomentTerms(NamedTuple):
     """Terms whose averages are 0 under the exact law, with each point shared among the modes."""
 
     weights: Float[np.ndarray, "k n"]
@@ -52,12 +53,12 @@ def distances(errors: Float[np.ndarray, "n d"]) -> Float[np.ndarray, " n"]:
     return np.sqrt(np.mean(errors**2, axis=1))
 
 
-class Gauge:
+class MixtureRuns:
     """Measures one sampler on one mixture, with the same draws at every count."""
 
-    def __init__(self, runner: Runner, mixture: Mixture, stochastic: bool, paths: int):
-        self.runner, self.mixture, self.stochastic = runner, mixture, stochastic
-        self.data, random, clock = HostMixture(mixture), runner.random(1), runner.clock
+    def __init__(self, runner: Runner, stochastic: bool, paths: int):
+        self.runner, self.stochastic = runner, stochastic
+        self.data, random, clock = runner.data, runner.random(1), runner.clock
         self._clean = self.data.sample(random, paths)
         self._noise = random.normal(size=self._clean.shape)
         self.unit = self.data.typical_std(clock.alpha(runner.t_end), clock.sigma(runner.t_end))
@@ -77,19 +78,20 @@ class Gauge:
 
     def measure(self, count: int, start: float, end: float) -> Measurement:
         """The sampler's error and model calls, from the exact marginal at `start`."""
-        starts = self.starts(start)
-        run = self.runner.run(self.mixture, starts, count)
+        return self.compare(self.runner.run(self.starts(start), count), start, end)
+
+    def compare(self, run: Run, start: float, end: float) -> Measurement:
         against = self._against_law if self.stochastic else self._against_flow
         with np.errstate(all="ignore"):
-            return Measurement(run, starts, start, end, *against(run.ends, start, end))
+            return Measurement(run, self.starts(start), start, end, *against(run.ends, start, end))
 
-    def moments(self, x: Points, time: float) -> Moments:
+    def moments(self, x: Points, time: float) -> MomentTerms:
         """Those of `x`, against the mixture's law at `time`."""
         clock, data = self.runner.clock, self.data
         shares, whitened, _stds = data.modes_of(x, clock.alpha(time), clock.sigma(time))
         shares = np.broadcast_to(shares, (len(whitened), len(x)))
         z = np.stack(whitened)
-        return Moments(
+        return MomentTerms(
             weights=shares - data.weights[:, None],
             means=np.einsum("kn,kdn->dn", shares, z),
             variances=np.einsum("kn,kdn->dn", shares, z**2 - 1),
@@ -97,7 +99,17 @@ class Gauge:
         )
 
     def _exact_flow(self, start: float, end: float) -> Points:
-        return exact_flow(self.runner.schedule, self.mixture, self.starts(start), start, end)
+        """`reverse.exact_flow`, with the mixture in NumPy, which needs no compiling."""
+
+        def velocity(angle: float, z: Points) -> Points:
+            alpha, sigma = np.cos(angle), np.sin(angle)
+            return self.data.predict(z, alpha, sigma, -sigma, -sigma * alpha)
+
+        clock, times = self.runner.clock, np.array([start, end])
+        radii, angles = (f(clock.sigma(times), clock.alpha(times)) for f in (np.hypot, np.arctan2))
+        return radii[1] * follow_in_scipy(
+            velocity, self.starts(start) / radii[0], angles, FLOW_ERROR
+        )
 
     def _against_flow(self, x: Points, start: float, end: float) -> tuple[np.ndarray, None, Row]:
         errors = (x - self.flow(start, end)) / self.unit

@@ -1,4 +1,4 @@
-"""A mixture's denoiser in NumPy: a JAX call for each step would cost more than the sampler."""
+"""The data, and its denoiser in NumPy: a JAX call for each step would be far slower."""
 
 import numpy as np
 from jaxtyping import Float
@@ -7,6 +7,21 @@ from .._laws.mixture import Mixture
 from .clock import Values
 
 Points = Float[np.ndarray, "n d"]
+
+
+def default_data() -> Mixture:
+    """Two modes that clipping to [-1, 1] hardly touches, and that no swap of axes preserves."""
+    means = [[-0.3, 0.25, -0.1, -0.2], [0.25, -0.2, 0.3, 0.1]]
+    return Mixture([0.4, 0.6], means, [0.19**2 * np.eye(4), 0.21**2 * np.eye(4)])
+
+
+def as_data(mixture: Mixture | None) -> Mixture:
+    if mixture is None:
+        return default_data()
+    if not isinstance(mixture, Mixture):
+        raise ValueError(f"mixture must be a Mixture, not {type(mixture).__name__}.")
+    # Its leaves may have been changed, and the host reads them as they are.
+    return Mixture(*mixture.components)
 
 
 class HostMixture:
