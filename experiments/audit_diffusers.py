@@ -98,6 +98,12 @@ def confirm_inversion(scheduler, steps):
     timesteps, sigmas = len(scheduler.timesteps), len(getattr(scheduler, "sigmas", ()))
     if sigmas > timesteps + 1:
         return f"it drops repeated timesteps but not their σ: {timesteps} are left for {sigmas}"
+    for t, sigma in zip(scheduler.timesteps, getattr(scheduler, "sigmas", ()), strict=False):
+        if abs((at := index_of(1 / (1 + float(sigma) ** 2), scheduler)) - float(t)) > 0.6:
+            return f"timestep {float(t):g} has the σ of {at:.1f}"
+    stride, gaps = 1000 // steps, set(scheduler.timesteps.diff().tolist())
+    if isinstance(scheduler, diffusers.DDIMInverseScheduler) and gaps != {stride}:
+        return f"it always steps by {stride}, but its timesteps are {max(gaps)} apart too"
     x = scheduler.step(torch.zeros(1, 1), scheduler.timesteps[0], torch.ones(1, 1)).prev_sample
     if not torch.isfinite(x).all():
         return f"its first step gives {x.item()}"

@@ -1,7 +1,7 @@
 """Which grid is best for which solver and process, forwards and in reverse."""
 
 import diffrax
-from flow_samplers import SAMPLERS
+from error_against_calls import SAMPLERS
 from matplotlib import pyplot
 
 import vpsde_jax as vp

@@ -1,9 +1,13 @@
 """Which sampler is the most accurate for a given number of model calls."""
 
-from flow_samplers import SAMPLERS
-
 import vpsde_jax as vp
 
+# Each sampler, with its calls of the model in one step.
+SAMPLERS = {
+    "DDIM": (vp.samplers.ddim, 1),
+    "DPM-Solver++(2M)": (vp.samplers.dpmpp_2m, 1),
+    "Heun": (vp.samplers.heun, 2),
+}
 CALLS = [6, 8, 12, 16, 24, 32, 64, 128, 256]
 # Each process, with its usual grid and the time at which its samplers usually stop.
 SETTINGS = [(vp.Linear(), "log-snr", 0.001), (vp.EDM(), "karras", 0.002)]

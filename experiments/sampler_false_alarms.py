@@ -1,47 +1,34 @@
-"""How often `verify.sampler` fails a correct stochastic sampler.
+"""How often `verify.sampler` does not pass a correct sampler with unseeded noise.
 
-Usage: python experiments/sampler_false_alarms.py [SEEDS]
+Usage: python experiments/sampler_false_alarms.py [RUNS]
 """
 
 import sys
+from functools import partial
 
-import jax
 import numpy as np
 
 import vpsde_jax as vp
 
-BETAS = np.linspace(1e-4, 0.02, 1000)
-ALPHA_BAR = np.append(np.cumprod(1 - BETAS), 1)
-STEPS, FALSE_ALARM = 20, 0.05
-
-
-def ddpm(model, x, steps, random):
-    ks = np.linspace(999, -1, steps + 1).round().astype(int)
-    for k, j in zip(ks[:-1], ks[1:], strict=True):
-        now, then = ALPHA_BAR[k], ALPHA_BAR[j]
-        beta = 1 - now / then
-        x = (x - beta / np.sqrt(1 - now) * model.noise(x, k)) / np.sqrt(1 - beta)
-        x += np.sqrt(beta * (1 - then) / (1 - now)) * random.standard_normal(x.shape)
-    return x
-
-
-def euler_maruyama(model, x, steps, random):
-    for t in np.linspace(1, 0, steps, endpoint=False):
-        rate = (0.1 + 19.9 * t) / steps
-        x = x + rate * (x / 2 + model.score(x, t)) + np.sqrt(rate) * random.standard_normal(x.shape)
-    return x
-
-
-def verdict(sample, schedule, seed):
-    random = np.random.default_rng(seed)
-    options = {"key": jax.random.key(seed), "steps": STEPS, "false_alarm": FALSE_ALARM}
-    return vp.verify.sampler(lambda *run: sample(*run, random), schedule, **options).verdict
-
+TABLES = {
+    "DDPM's": vp.Discrete(np.linspace(1e-4, 0.02, 1000)),
+    "Stable Diffusion's": vp.Discrete(np.linspace(0.00085**0.5, 0.012**0.5, 1000) ** 2),
+    "LDM's": vp.Discrete(np.linspace(0.0015**0.5, 0.0195**0.5, 1000) ** 2),
+    "Cosine": vp.from_diffusers(
+        {"_class_name": "DDPMScheduler", "beta_schedule": "squaredcos_cap_v2"}
+    ),
+}
+SAMPLERS = {
+    "DDPM": partial(vp.samplers.ddim, eta=1.0),
+    "Euler–Maruyama": vp.samplers.euler_maruyama,
+}
 
 if __name__ == "__main__":
-    seeds = int(sys.argv[1]) if len(sys.argv) > 1 else 200
-    print("| Sampler | Seeds | Fail | Inconclusive |\n|---|---|---|---|")
-    for sample, schedule in ((ddpm, vp.Discrete(BETAS)), (euler_maruyama, vp.Linear())):
-        found = [verdict(sample, schedule, seed) for seed in range(seeds)]
-        counts = f"{found.count('fail')} | {found.count('inconclusive')}"
-        print(f"| {sample.__name__} | {seeds} | {counts} |", flush=True)
+    runs = int(sys.argv[1]) if len(sys.argv) > 1 else 100
+    print("| Sampler | Table | Runs | Fail | Inconclusive |\n|---|---|---|---|---|")
+    for name, sample in SAMPLERS.items():
+        for label, table in TABLES.items():
+            # `paths` sizes only the report's rows, which the verdict does not rest on.
+            found = [vp.verify.sampler(sample, table, paths=64).verdict for _ in range(runs)]
+            counts = f"{found.count('fail')} | {found.count('inconclusive')}"
+            print(f"| {name} | {label} | {runs} | {counts} |", flush=True)

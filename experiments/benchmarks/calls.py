@@ -7,7 +7,6 @@ import timeit
 from functools import partial
 
 import diffrax
-import flow_samplers
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -144,12 +143,12 @@ def verdicts(scale):
     quantities = {"given": ("x0", "noise"), "returns": "velocity"}
     report("`verify.formula`", partial(vp.verify.formula, velocity, SCHEDULE, **quantities))
 
-    def ddim(model, x, steps):
-        return flow_samplers.ddim(model, x, np.linspace(0, 1, steps + 1))
-
-    report("`verify.sampler`, DDIM", partial(vp.verify.sampler, ddim, SCHEDULE))
+    report("`verify.sampler`, DDIM", partial(vp.verify.sampler, vp.samplers.ddim, SCHEDULE))
     counts = [8, 16, 32, 64]
-    report("`convergence.sampler`, DDIM", partial(vp.convergence.sampler, ddim, SCHEDULE, counts))
+    report(
+        "`convergence.sampler`, DDIM",
+        partial(vp.convergence.sampler, vp.samplers.ddim, SCHEDULE, counts),
+    )
 
 
 def commands(scale):
