@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._core.meshes import varying_like
 from .._core.numerics import bisect, differentiated_as, epsilon
 from .._schedules.base import Schedule
 from ._process import Score
@@ -95,9 +96,17 @@ class Angles(NamedTuple):
         signal = (top - self.angles[-1]) ** 2 * jnp.maximum(mean_square(data), _LEAST_DATA_SIZE**2)
         leaps = self.angles - polar(schedule, jnp.nextafter(self.times, 0))[1]
         leap, t = leaps.max(), self.times[leaps.argmax()]
-        radius = polar(schedule, t)[0]
-        detail = leap**2 * mean_square(radius * jax.vmap(score, (0, None))(radius * data, t))
-        return (signal > ACCURACY) | ((leap > FINEST_SCALE) & (detail > 5 * ACCURACY))
+
+        def has_detail() -> Array:
+            radius = polar(schedule, t)[0]
+            scores = jax.vmap(score, (0, None))(radius * data, t)
+            return leap**2 * mean_square(radius * scores) > 5 * ACCURACY
+
+        cut = signal > ACCURACY
+        # Most schedules have no leap, and then the score is not called.
+        return lax.cond(
+            leap > FINEST_SCALE, lambda: cut | has_detail(), lambda: varying_like(cut, score)
+        )
 
 
 def cut_short_error(schedule: Schedule, state: int) -> ValueError:
