@@ -67,6 +67,7 @@ RIGHT = {
     "Euler on the flow": (euler(0.5, 0), LINEAR, {}),
     "Euler on sub-VP's flow": (euler(0.5, 0, rates=sub_vp_rates), vp.SubVP(LINEAR), {}),
     "Heun on the flow": (heun_on_the_flow(), LINEAR, SECOND),
+    "Heun on the flow, of no stated order": (heun_on_the_flow(), LINEAR, {}),
     "inversion": (inversion(), SD, INVERTING),
     "DDPM on a steep table": (ddpm(betas=STEEP), vp.Discrete(STEEP), {}),
     "DPM-Solver-2": (dpm_2(), EDM, {}),

@@ -252,3 +252,36 @@ def test_misuse_of_the_model_is_named():
 def test_bad_calls_are_refused(sample, options, words):
     with pytest.raises(ValueError, match=words):
         vp.verify.sampler(sample, LINEAR, **options)
+
+
+def test_a_constant_that_is_added_beside_noise_fails():
+    report = vp.verify.sampler(lambda *run: ddpm()(*run) + 0.01, TABLE, steps=4)
+    assert "to the result, the noise has a mean" in report.diagnosis
+
+
+def test_nothing_is_like_nan():
+    assert (
+        vp.verify.sampler(ddim(), TABLE, steps=7, like=lambda m, x, n: x * np.nan).cause == "like"
+    )
+
+
+@pytest.mark.parametrize(
+    ("sample", "entries"),
+    [
+        (vp.samplers.euler_maruyama, 100),
+        (vp.samplers.heun, 10),
+        (lambda model, x, _: vp.samplers.ddim(model, x, 50, eta=1.0), 50),
+    ],
+)
+def test_a_short_table_is_no_fault_of_a_sampler(sample, entries):
+    table = vp.Discrete(np.linspace(0.1, min(20, 0.9 * entries), entries) / entries)
+    vp.verify.sampler(sample, table).assert_passed()
+
+
+@pytest.mark.parametrize("name", ["flow", "sample"])
+def test_the_defaults_of_reverse_time_pass(name, key):
+    def sample(model, x, steps):
+        options = {"key": key} if name == "sample" else {}
+        return getattr(vp.reverse, name)(LINEAR, model.score, x, 1.0, 0.0, **options)
+
+    vp.verify.sampler(sample, LINEAR, paths=512 if name == "flow" else 4096).assert_passed()

@@ -9,16 +9,26 @@ from .method import Method
 from .outcome import Fault, Outcome
 
 _FEWEST_STEPS = 100  # With fewer, a right sampler may not be near its limit.
+_MANY_STEPS = 500  # With this many, it is.
+_FALLS = 0.8  # Of an error, what twice the steps leave at an order of 1/3.
 _ADAPTIVE_TOLERANCE = 0.1  # In σ. With k-diffusion's default tolerances, its solver is 0.07σ off.
 _FAR = 0.25  # In σ. No right solver that chooses its steps, or takes 500, ends so far off.
 # In variance: three quarters of the least mistake that must fail, which is 2% in the noise.
 _IMBALANCE = 0.03
+_HIDDEN = (
+    "it is exact on a point, so look at what a point hides: clipping, guidance, or predictions "
+    "that are stale or belong to other paths"
+)
 
 
 def convergence(evidence: Evidence, method: Method | None) -> Outcome:
     """From the tables, and from the mixture unless they are the whole sampler."""
     has_reason, linear = bool(method and method.reason), evidence.is_linear()
     if evidence.ignores_steps:
+        if has_reason and evidence.first_count == evidence.runner.counts.most < _MANY_STEPS:
+            return Outcome(
+                "pass", "It takes every entry of the table, which leaves no limit to show."
+            )
         return _at_its_own_count(evidence, linear)
     effort = limit.EFFORT if evidence.stochastic and not has_reason else 1
     # A fit would add nothing to being exact on a point.
@@ -34,7 +44,11 @@ def convergence(evidence: Evidence, method: Method | None) -> Outcome:
 
     (coarse, fine), (before, after) = found.counts, found.errors
     progress = f"Its error is {before:.2g}σ with {coarse} steps and {after:.2g}σ with {fine}."
-    if found.status == "wrong":
+    # Right steps that remember nothing can only be too long, as for very narrow data.
+    only_slow = (
+        has_reason and linear and not (method and method.remembers) and after < _FALLS * before
+    )
+    if found.status == "wrong" and not only_slow:
         return _wrong_limit(evidence, fine, _first_sign(evidence, method, found), progress)
     if found.status == "right":
         goal = "the law of the data" if evidence.stochastic else "the exact flow"
@@ -67,7 +81,7 @@ def _at_its_own_count(evidence: Evidence, linear: bool) -> Outcome:
     error = max(np.max(sizes - allowances), limit.MIXTURE_FLOOR)
     if error <= (_ADAPTIVE_TOLERANCE if evidence.adaptive else limit.MIXTURE_FLOOR):
         return Outcome("pass", f"It ends within {error:.2g}σ of the exact answer.")
-    if error > _FAR and (evidence.adaptive or found.evaluations >= 500):
+    if error > _FAR and (evidence.adaptive or found.evaluations >= _MANY_STEPS):
         return _wrong_limit(evidence, count, f"it ends {error:.2g}σ off")
     return Outcome(
         "inconclusive",
@@ -94,7 +108,8 @@ def _has_steady_imbalance(evidence: Evidence, found: limit.Limit) -> bool:
 def _first_sign(evidence: Evidence, method: Method | None, found: limit.Limit) -> str:
     runner, clock, count = evidence.runner, evidence.runner.clock, found.counts[-1]
     if found.strays:
-        return f"some points, {found.strays:.0%} of them, stay over 1σ from the exact flow"
+        sign = f"some points, {found.strays:.0%} of them, stay over 1σ from the exact flow"
+        return f"{sign}; {_HIDDEN}" if method and method.exact else sign
     table = evidence.table(count)
     times = evidence.measurements[count].run.times if table is None else table.times[:-1]
     if not times.size:
@@ -109,10 +124,7 @@ def _first_sign(evidence: Evidence, method: Method | None, found: limit.Limit) -
     if method.exact and table.noisy and np.median(np.abs(table.kept)) < 0.05:
         return "each step replaces all of the noise, which suits only a consistency model"
     if method.exact:
-        return (
-            "it is exact on a point, so look at what a point hides: clipping, guidance, or "
-            "predictions that are stale or belong to other paths"
-        )
+        return _HIDDEN
     point = method.long_steps
     if clock.straight and not (table.noisy or table.remembers or runner.inverts):
         return point.first_fault().diagnosis

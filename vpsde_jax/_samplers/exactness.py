@@ -185,7 +185,8 @@ class OnAPoint:
             return table.fault("noise", reused, row)
         if self.time_of(row, self.signal[row], self.noise[row]) is not None:
             if not row:
-                return table.fault("start", f"it starts at the wrong time: {found}", row)
+                fault = table.fault("start", f"it starts at the wrong time: {found}", row)
+                return fault._replace(advice="If that is meant, pass that call's time as t_start.")
             either = "Either the step's length or the time that the model is told is wrong"
             return table.fault("time", f"wrong stride or spacing: {found}. {either}", row)
         part = (

@@ -169,24 +169,27 @@ def wrong_at_some_counts(evidence: Evidence) -> Fault | None:
 def wrong_noise(table: Table, critical: float) -> Fault | None:
     """A fault in the first draws that their amounts do not show."""
     for place, (row, draw) in enumerate(table.draws):
-        found = _wrong_draw(draw, critical) if place < 3 else None
+        found = _wrong_draw(draw, critical, thorough=place < 3)
         for earlier, other in table.draws[:place]:
             shared = abs(np.mean(draw * other))
             # The stages of a step may share their noise, and a multistep method passes a little on.
             allowed = table.remembers * (1.1 if row - earlier <= table.stages + 1 else 0.5)
             if shared > allowed + 0.01 + critical / np.sqrt(draw.size):
-                found = found or f"the noise is that of the step before call {earlier + 1} again"
+                found = found or f"the noise is that of the step to call {earlier + 1} again"
         if found is not None:
-            return table.fault("noise", f"in the step before call {row + 1}, {found}", row)
+            where = f"call {row + 1}" if row < table.calls else "the result"
+            return table.fault("noise", f"in the step to {where}, {found}", row)
     return None
 
 
-def _wrong_draw(draw: np.ndarray, critical: float) -> str | None:
+def _wrong_draw(draw: np.ndarray, critical: float, thorough: bool) -> str | None:
     columns = draw[:, :16]
     # Twice the standard error bounds that of a variance too. A fit leaves a little in its residual.
     chance = 0.02 + 2 * critical / np.sqrt(len(draw))
     if np.abs(columns.mean(axis=0)).max() > chance:
         return "the noise has a mean, or all paths share it"
+    if not thorough:  # A limit on work: one generator makes all draws.
+        return None
     if np.abs(columns.T @ columns / len(draw) - np.eye(columns.shape[1])).max() > chance:
         return "the coordinates share their noise, or some get none"
     squares = draw * draw

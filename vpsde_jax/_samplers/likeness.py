@@ -38,7 +38,7 @@ def difference(evidence: Evidence, like: Evidence) -> Fault | None:
         if not (evidence.stochastic or like.stochastic):
             apart = np.abs(found.errors - wanted.errors).mean()
             half = any(table is not None and table.fitted for table in tables)
-            if apart > (0.05 if half else 10 * _ROUNDING):
+            if not apart <= (0.05 if half else 10 * _ROUNDING):
                 return Fault("like", count, f"it ends {apart:.2g}σ from `like` on the mixture")
     return None
 

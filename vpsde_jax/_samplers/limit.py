@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from .accuracy import distances
 from .evidence import Evidence
+from .exactness import OnAPoint
 from .table import FLOAT32, Table
 
 Vector = Float[np.ndarray, "*errors"]
@@ -229,9 +230,15 @@ def table_order(evidence: Evidence, ladder: tuple[int, ...], exact: bool) -> flo
     if len(points) < len(ladder):
         return np.nan
     calibrates = exact and not any(point.table.fitted for point in points)
-    found = [
-        each.calibrated() if calibrates and each.table.noisy else each.table for each in points
-    ]
+
+    def read(point: OnAPoint) -> Table:
+        table = point.table
+        # Times that follow the states would hide the errors of a sampler that is not exact.
+        if not (exact or point.exact):
+            return evidence.table(table.count) or table
+        return point.calibrated() if calibrates and table.noisy else table
+
+    found = [read(point) for point in points]
 
     def errors(table: Table, period: int) -> Errors:
         mean, std = on_the_way(table, evidence, _WIDE, period)

@@ -65,7 +65,7 @@ class Method:
 
     def _wrong_end(self) -> Fault | None:
         if not self.exact:
-            return Steps(self.points[-1].table).wrong_end()
+            return Steps(self.evidence.tables()[-1]).wrong_end()
         for point in self.points:
             if fault := point.wrong_end():
                 # In a fit, a wrong index may show only in the last step, which draws no noise.

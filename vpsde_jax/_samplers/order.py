@@ -14,6 +14,7 @@ from .table import Column, Table
 
 # How near a second-order term of size 1 is read: from two counts, and from one.
 _EXTRAPOLATED_SLACK, _TERM_SLACK = 0.03, 0.15
+_FEWEST_STEPS = 50  # On a shorter table, no step is short enough to show an order.
 _MEMORY = 6  # In calls.
 
 
@@ -80,6 +81,8 @@ def _order_without_sampling(method: Method) -> float:
     evidence, largest, order = method.evidence, method.points[-1].table, np.nan
     if not method.remembers:
         return 1.0
+    if evidence.runner.counts.most < _FEWEST_STEPS:
+        return np.nan
     # With noise, the stages of a step have no one right blend.
     blends = method.exact and not (evidence.stochastic and largest.stages > 1)
     if blends and (largest.fitted and largest.noisy or evidence.ignores_steps):

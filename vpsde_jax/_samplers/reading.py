@@ -63,7 +63,9 @@ def read_coefficients(runner: Runner, count: int, calls: int) -> Table | None:
     return _by_impulses(runner, count, calls, _DROWNING_SIZE)[0]
 
 
-def _by_impulses(runner: Runner, count: int, calls: int, size: float) -> tuple[Table | None, bool]:
+def _by_impulses(
+    runner: Runner, count: int, calls: int, size: float, guessed: bool = True
+) -> tuple[Table | None, bool]:
     """The table without its noise, and whether the run was linear."""
     if calls > _MOST_CALLS:
         return None, False
@@ -82,7 +84,8 @@ def _by_impulses(runner: Runner, count: int, calls: int, size: float) -> tuple[T
         return None, False
     calls = len(run.calls)
     if calls > onsets.max() + 1:
-        return _by_impulses(runner, count, calls, size)
+        # A sampler that chooses its steps takes more of them the more impulses there are.
+        return _by_impulses(runner, count, calls, size, False) if guessed else (None, False)
 
     states = _states(run).reshape(calls + 1, blocks, 8, 2, width)
     even, odd = ((states[:, :, :, :1] + sign * states[:, :, :, 1:]) / 2 for sign in (1, -1))

@@ -50,6 +50,7 @@ class Runner:
     counts: StepCounts
     seed: tuple[int, ...]
     start_given: bool
+    name: str = "the sampler"
     relay: Relay = dataclasses.field(default_factory=Relay)
 
     @classmethod
@@ -98,7 +99,7 @@ class Runner:
         return self.t_start < self.t_end
 
     def with_sampler(self, sample: Sampler) -> "Runner":
-        return dataclasses.replace(self, sample=sample, relay=Relay())
+        return dataclasses.replace(self, sample=sample, name="the other sampler", relay=Relay())
 
     def random(self, *purpose: int) -> np.random.Generator:
         """Not NumPy's default generator, so a sampler's own seed cannot repeat these numbers."""
@@ -121,7 +122,7 @@ class Runner:
             # A misuse of the model says more than the exception that follows from it.
             if model.complaint is None and not self.clock.were_not_indices(model.times):
                 raised = Raised(
-                    f"With {count} steps, the sampler raised {type(error).__name__}: {error}\nIt "
+                    f"With {count} steps, {self.name} raised {type(error).__name__}: {error}\nIt "
                     f"is called as sample(model, x, steps), where x is a float32 NumPy array of "
                     f"shape {x.shape}, and the model returns NumPy arrays."
                 )

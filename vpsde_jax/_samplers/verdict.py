@@ -29,7 +29,10 @@ def _from_tables(evidence: Evidence, claimed: float | None, vouched: str | None)
     method = Method(evidence)
     if fault := method.fault():
         return fault
-    if (converges := convergence(evidence, method)).verdict != "pass":
+    converges = convergence(evidence, method)
+    if converges.verdict == "inconclusive" and evidence.ignores_steps and vouched and method.reason:
+        converges = Outcome("pass", "It ignores `steps`, so its limit is not shown.")
+    if converges.verdict != "pass":
         return converges
     if isinstance(order := judged_order(method, claimed), Fault):
         return order
@@ -80,7 +83,7 @@ def _from_results(
         return fault
 
     opening = "The sampler has no table of coefficients, so only its results are judged."
-    if evidence.adaptive and evidence.ignores_steps:
+    if evidence.ignores_steps:
         return _passed("The sampler chooses its own steps.", order, claimed, converges)
     if all(found.error <= evidence.rounding for found in evidence.measurements.values()):
         return Outcome("pass", f"{opening} It ends on the exact flow at every count.", order=order)
