@@ -39,10 +39,11 @@ def legend_texts(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
-def ddim(model, x, steps):
+def midpoint(model, x, steps):
     """On EDM, with two calls of the model in each step."""
     for now, then in itertools.pairwise(80 * np.linspace(1, 0, steps + 1) ** 7):
-        x = model.x0(x, now) + then * model.noise(x, now)
+        half = (then - now) / 2
+        x = x + 2 * half * model.noise(x + half * model.noise(x, now), now + half)
     return x
 
 
@@ -127,7 +128,7 @@ def test_an_error_that_cannot_be_drawn_is_left_out_and_the_legend_says_so(euler)
 
 
 def test_a_sampler_is_drawn_against_its_model_calls(euler):
-    study = vp.convergence.sampler(ddim, vp.EDM(), [8, 16])
+    study = vp.convergence.sampler(midpoint, vp.EDM(), [8, 16])
     ax = vp.plot.convergence(study)
     assert (ax.get_xlabel(), ax.get_title()) == ("model calls", "EDM(sigma_max=80.0), to t = 0")
     assert_allclose(ax.lines[0].get_data(), [[16, 32], study.strong_error])

@@ -35,7 +35,7 @@ class Study:
         intervals: For each error that is sampled, by its name, low and high bounds of shape
             (counts, 2). Empty if nothing is sampled.
         schedule: The process.
-        evaluations: How many times a sampler calls the model. None for a solver.
+        evaluations: How many states of a path a sampler shows the model. None for a solver.
         notes: Sentences on how a sampler's order was found. They are printed under the table.
         weight_error: For a sampler, the largest error in the share of a mode. None for a solver.
     """
