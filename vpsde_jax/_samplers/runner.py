@@ -21,6 +21,8 @@ from .model import ExactModel
 from .step_counts import StepCounts
 from .watched_model import Call, Relay, Script, WatchedModel
 
+# What a sampler raises, before its first call of the model, to refuse a step count.
+REFUSALS = (ValueError, AssertionError, NotImplementedError)
 Sampler = Callable[[ExactModel, Float[np.ndarray, "paths d"], Any], Any]
 
 
@@ -126,8 +128,7 @@ class Runner:
                     f"is called as sample(model, x, steps), where x is a float32 NumPy array of "
                     f"shape {x.shape}, and the model returns NumPy arrays."
                 )
-                deliberate = isinstance(error, ValueError | AssertionError | NotImplementedError)
-                raised.refusal = deliberate and not model.times
+                raised.refusal = isinstance(error, REFUSALS) and not model.times
                 raise raised from error
             result = np.full(x.shape, np.nan)
         ends, calls = _as_states(result, x.shape), model.calls

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._samplers.model import ExactModel
+from ..._samplers.runner import REFUSALS
 from .conventions import Convention
 from .libraries import library
 
@@ -19,7 +20,6 @@ _FLUX_MAX_SHIFT = 1.15  # What pipelines assume of a config that has none.
 # Their own grids are shifted twice, so most pipelines give them an even one to shift.
 _GIVEN_SIGMAS = frozenset({"FlowMatchEulerDiscreteScheduler", "FlowMatchLCMScheduler"})
 _MOST_IN_A_TREE = 2**12  # A limit on work: so many numbers take about 5 ms a step.
-_REFUSALS = (ValueError, AssertionError, NotImplementedError)
 
 
 class Crash(Exception):
@@ -83,7 +83,7 @@ class Loop:
         # Some classes draw from torch's global generator, whatever they are given.
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(next(self._seeds))
-            with _own_code(steps, _REFUSALS):
+            with _own_code(steps, REFUSALS):
                 own = prepared(self._scheduler, convention, steps)
                 # Otherwise a first timestep that repeats is taken for the second.
                 if hasattr(own, "set_begin_index"):
