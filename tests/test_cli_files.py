@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_cli import as_json, npy, vpsde
 
 from vpsde_jax import from_diffusers
-from vpsde_jax._files.sample_file import SampleFile
-from vpsde_jax._files.stored_run import read_run
+from vpsde_jax._core.files import SampleFile
+from vpsde_jax.cli.stored_run import read_run
 
 DDPM = np.linspace(1e-4, 0.02, 1000)
 

@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 from test_cli import DATA, as_json, scratch_folder, vpsde  # noqa: F401
 
-from vpsde_jax._files.sample_file import SampleFile
-from vpsde_jax._files.stored_run import read_run
+from vpsde_jax._core.files import SampleFile
 from vpsde_jax.cli.parsing import parse_schedule
+from vpsde_jax.cli.stored_run import read_run
 
 LINEAR = "Linear(beta_min=0.1, beta_max=20.0, t_max=1.0)"
 SLOWER = "Linear(beta_min=0.1, beta_max=9.0, t_max=1.0)"

@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from vpsde_jax import from_diffusers
-from vpsde_jax._schedules.diffusers.classes import CLASSES
-from vpsde_jax._schedules.diffusers.config_file import MAX_FILE_BYTES
+from vpsde_jax._schedules.diffusers_classes import CLASSES
+from vpsde_jax._schedules.diffusers_config import MAX_FILE_BYTES
 
 RECORDING = json.loads((Path(__file__).parent / "data" / "diffusers_tables.json").read_bytes())
 

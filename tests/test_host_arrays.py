@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 from oracles import exact_paths
 
 import vpsde_jax as vp
-from vpsde_jax._core.host_arrays import from_torch
+from vpsde_jax._core.inputs import from_torch
 
 torch = pytest.importorskip("torch")
 LINEAR, TS = vp.Linear(), [0.01, 0.1, 0.5, 1.0]

@@ -13,13 +13,12 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vpsde_jax as vp
-from vpsde_jax._core import tuning
+from vpsde_jax._kernel import tuning
 from vpsde_jax._core.compiling import numpy_promotion
 from vpsde_jax._kernel import loop
 from vpsde_jax._kernel.sensitivity import run_differentiably
 from vpsde_jax._kernel.turns import Turns
-from vpsde_jax._noise.keys import PathKeys
-from vpsde_jax._noise.source import standard_normal
+from vpsde_jax._noise.source import PathKeys, standard_normal
 from vpsde_jax._stepping.table import StepTable
 
 # Saves at the start, side by side, at both ends of a group of rows, and well before the last row.

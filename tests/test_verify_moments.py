@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import vpsde_jax as vp
-from vpsde_jax._noise.keys import PathKeys
+from vpsde_jax._noise.source import PathKeys
 from vpsde_jax._stepping.terms import Forward
 
 LINEAR = vp.Linear()

@@ -6,7 +6,7 @@ import pytest
 from oracles import gamma
 
 import vpsde_jax as vp
-from vpsde_jax._files.sample_file import SampleFile
+from vpsde_jax._core.files import SampleFile
 
 LINEAR, TS = vp.Linear(), np.array([0.1, 0.5])
 ALPHA = np.exp(-gamma(TS))

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float
 
 from .meshes import varying_like
 from .numerics import safe_sqrt
-from .tuning import serial_run_length
 
 
 class AffineMap(NamedTuple):
@@ -69,7 +68,8 @@ class AffineMap(NamedTuple):
         to compile. So this steps through short runs side by side, then joins them by doubling.
         """
         length = len(self.growth)
-        short = serial_run_length(length)
+        # Runs save work but add launches, which pays only for many maps on a CPU.
+        short = 16 if jax.default_backend() == "cpu" and length > 4096 else 1
         runs = self.each(lambda x: jnp.pad(x, (0, -length % short)).reshape(-1, short).T)
         count = runs.growth.shape[1]
         identity = AffineMap.of_growth(jnp.zeros(count, self.growth.dtype))

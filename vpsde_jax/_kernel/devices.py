@@ -10,7 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array
 
 from .._core.inputs import is_traced
-from .._noise.keys import PathKeys
+from .._noise.source import PathKeys
 
 _AXIS = "paths"
 

@@ -11,12 +11,11 @@ from jaxtyping import Array, Complex, Float, Int, UInt32
 
 from .._core.compiling import numpy_promotion
 from .._core.meshes import empty_beside, varying_like
-from .._core.tuning import BLOCK, Division, divide_work
 from .._core.workarounds import drawn_once
-from .._noise.keys import PathKeys
-from .._noise.source import NoiseSource, from_lanes
+from .._noise.source import NoiseSource, PathKeys, from_lanes
 from .._stepping.table import StepTable
 from .batching import counting_copies, in_any_copy
+from .tuning import BLOCK, Division, divide_work
 from .turns import Turns
 
 Lanes = Float[Array, "*lanes"]

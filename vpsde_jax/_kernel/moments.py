@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from .._core.inputs import MAX_PATHS, Numbers, as_count, as_key, is_traced
-from .._core.tuning import compiled_kernel, tile_paths
 from .._laws.moments import Moments
-from .._noise.keys import PathKeys
+from .._noise.source import PathKeys
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
 from .._stepping.solvers import Solver
@@ -19,6 +18,7 @@ from .._stepping.table import StepTable
 from .devices import call_on_devices, on_each_device
 from .loop import run_table
 from .simulate import Plan, prepare
+from .tuning import compiled_kernel, tile_paths
 
 # Called with the work done so far and the work in all.
 Progress = Callable[[int, int], None]

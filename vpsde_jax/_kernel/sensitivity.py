@@ -16,13 +16,12 @@ from jaxtyping import Array, Float, Int
 from .._core.affine import AffineMap
 from .._core.compiling import numpy_promotion
 from .._core.meshes import varying_like
-from .._core.tuning import BLOCK, lanes_per_sum
 from .._core.workarounds import with_transpose
-from .._noise.keys import PathKeys
-from .._noise.source import NoiseSource, to_lanes
+from .._noise.source import NoiseSource, PathKeys, to_lanes
 from .._stepping.table import StepTable
 from .batching import counting_copies
 from .loop import run_table
+from .tuning import BLOCK, lanes_per_sum
 from .turns import next_saves
 
 run_differentiably = jax.custom_jvp(run_table, nondiff_argnums=(3,))

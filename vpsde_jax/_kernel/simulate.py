@@ -19,18 +19,17 @@ from .._core.inputs import (
 )
 from .._core.memory import require_memory
 from .._core.numerics import nan_unless
-from .._core.tuning import compiled_kernel
-from .._noise.keys import PathKeys
+from .._noise.source import PathKeys
 from .._schedules.base import Schedule, as_save_times
 from .._schedules.time_grid import StepsLike, is_grid
 from .._stepping.grid import make_grid
-from .._stepping.resolution import require_resolved, unresolved
 from .._stepping.scheme import as_stepping, make_scheme, require_law
 from .._stepping.solvers import Solver, Stepper
-from .._stepping.stability import blow_up_error
+from .._stepping.stability import blow_up_error, require_resolved, unresolved
 from .._stepping.table import StepTable
 from .devices import call_on_devices, on_each_device
 from .sensitivity import run_differentiably
+from .tuning import compiled_kernel
 
 # A run this short takes about a millisecond. It is started without waiting to hear that its input
 # is sound, which would add a tenth of that.

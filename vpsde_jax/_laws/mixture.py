@@ -15,8 +15,8 @@ from .._core.numerics import nan_unless
 from .._noise.source import standard_normal
 from .._schedules.base import Schedule, as_schedule
 from . import components
+from .closed_form import as_shape
 from .components import Components
-from .gaussian import as_shape
 
 
 class Mixture(eqx.Module):

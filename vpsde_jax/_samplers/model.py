@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.host_arrays import from_torch
-from .._core.inputs import as_real, float_dtype, is_traced
+from .._core.inputs import as_real, float_dtype, from_torch, is_traced
 from .._laws import components
 from .._laws.components import Components
 from .._laws.mixture import Mixture

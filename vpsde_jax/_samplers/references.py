@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .._core.host_arrays import from_torch
-from .._core.inputs import MAX_STEPS, as_count, as_finite
+from .._core.inputs import MAX_STEPS, as_count, as_finite, from_torch
 from .._schedules.processes import VE
 from .._schedules.time_grid import KARRAS_POWER, LEAST_NOISE, StepsLike, is_grid
 from .model import ExactModel

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from .._core.host_arrays import from_torch
-from .._core.inputs import as_scalar, require_real
+from .._core.inputs import as_scalar, from_torch, require_real
 from .._core.numerics import epsilon
 from .._laws.mixture import Mixture
 from .._schedules.base import Schedule, as_schedule

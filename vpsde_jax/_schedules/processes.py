@@ -1,14 +1,194 @@
-"""The linear processes that do not preserve the variance."""
+"""The schedules that have a formula.
+
+The linear processes that do not preserve the variance.
+"""
 
 from typing import Any, ClassVar
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from .._core.inputs import as_scalar
-from .base import Schedule, as_schedule, as_variance_preserving
-from .formulas import Formula, infinite_at_one, time_left
+from .._core.inputs import as_scalar, is_traced
+from .base import Schedule, VariancePreserving, as_schedule, as_variance_preserving
+
+
+class Formula(Schedule):
+    """A schedule in closed form, whose parameters meet a `_requirement`."""
+
+    _requirement: eqx.AbstractClassVar[str]
+
+    @property
+    def smooth(self) -> bool:
+        return True
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return max((getattr(leaf, "shape", ()) for leaf in vars(self).values()), default=())
+
+    def _check(self) -> None:
+        if not is_traced(self) and not self.admissible():
+            raise ValueError(f"{self} is not a schedule: {self._requirement}.")
+
+
+class Linear(Formula, VariancePreserving):
+    """β rises in a straight line from `beta_min` at 0 to `beta_max` at `t_max`.
+
+    Args:
+        beta_min: β at t = 0, a scalar that is not negative.
+        beta_max: β at `t_max`, likewise. Equal ends give a constant β.
+        t_max: The last time, a positive scalar.
+    """
+
+    beta_min: Float[Array, ""]
+    beta_max: Float[Array, ""]
+    t_max: Float[Array, ""]
+    _requirement: ClassVar[str] = "β cannot be negative, and t_max must be positive"
+
+    def __init__(self, beta_min: ArrayLike = 0.1, beta_max: ArrayLike = 20.0, t_max: ArrayLike = 1):
+        self.beta_min = as_scalar(beta_min, "beta_min")
+        self.beta_max = as_scalar(beta_max, "beta_max")
+        self.t_max = as_scalar(t_max, "t_max")
+
+    def admissible(self) -> Bool[Any, ""]:
+        return (self.beta_min >= 0) & (self.beta_max >= 0) & (self.t_max > 0)
+
+    def _beta(self, t: Array) -> Array:
+        return (self.beta_min * (self.t_max - t) + self.beta_max * t) / self.t_max
+
+    def _gamma(self, t: Array) -> Array:
+        return t * (self.beta_min + self._beta(t)) / 4
+
+
+class ScaledLinear(Formula, VariancePreserving):
+    """√β rises in a straight line over [0, 1], as in Stable Diffusion.
+
+    Args:
+        beta_min: β at t = 0, a scalar that is not negative. For a table of N entries, this is N
+            times its first β.
+        beta_max: β at t = 1, likewise.
+    """
+
+    beta_min: Float[Array, ""]
+    beta_max: Float[Array, ""]
+    t_max = 1.0
+    _requirement: ClassVar[str] = "β cannot be negative"
+
+    def __init__(self, beta_min: ArrayLike = 0.85, beta_max: ArrayLike = 12.0):
+        self.beta_min = as_scalar(beta_min, "beta_min")
+        self.beta_max = as_scalar(beta_max, "beta_max")
+
+    def admissible(self) -> Bool[Any, ""]:
+        return (self.beta_min >= 0) & (self.beta_max >= 0)
+
+    def _beta(self, t: Array) -> Array:
+        return self._root(t) ** 2
+
+    def _gamma(self, t: Array) -> Array:
+        root = self._root(t)
+        return t * (self.beta_min + jnp.sqrt(self.beta_min) * root + root**2) / 6
+
+    def _root(self, t: Array) -> Array:
+        return jnp.sqrt(self.beta_min) * (1 - t) + jnp.sqrt(self.beta_max) * t
+
+
+class Cosine(Formula, VariancePreserving):
+    """ᾱ = f(t)/f(0) with f = cos²(π/2 · (t + s)/(1 + s)). β is infinite at 1.
+
+    Args:
+        s: The offset that keeps β above 0 at t = 0, a scalar that is not negative.
+    """
+
+    s: Float[Array, ""]
+    t_max = 1.0
+    _requirement: ClassVar[str] = "a negative s would make β negative"
+
+    def __init__(self, s: ArrayLike = 0.008):
+        self.s = as_scalar(s, "s")
+
+    def admissible(self) -> Bool[Any, ""]:
+        return self.s >= 0
+
+    def _beta(self, t: Array) -> Array:
+        w = jnp.pi / (2 * (1 + self.s))
+        # The cosine is written as a sine of the time left, which keeps its digits near the end.
+        beta = 2 * w * jnp.sin(w * (t + self.s)) / jnp.sin(w * time_left(t))
+        return infinite_at_one(t, beta)
+
+    def _gamma(self, t: Array) -> Array:
+        w = jnp.pi / (2 * (1 + self.s))
+        one_minus_alpha = 2 * jnp.sin(w * t / 2) ** 2 + jnp.tan(w * self.s) * jnp.sin(w * t)
+        log_alpha = jnp.log(jnp.sin(w * time_left(t)) / jnp.sin(w))
+        return infinite_at_one(t, -_log_near_one(one_minus_alpha, log_alpha))
+
+
+class Sigmoid(Formula, VariancePreserving):
+    """ᾱ = f(t)/f(0) with f = S(end/τ) - S((start + t(end - start))/τ). β is infinite at 1.
+
+    S is the logistic function.
+
+    Args:
+        start: S's argument at t = 0, before it is divided by τ. A scalar.
+        end: The same at t = 1, which must be above `start`.
+        tau: The temperature τ, a positive scalar.
+    """
+
+    start: Float[Array, ""]
+    end: Float[Array, ""]
+    tau: Float[Array, ""]
+    t_max = 1.0
+    _requirement: ClassVar[str] = "start must be below end, and tau must be positive"
+
+    def __init__(self, start: ArrayLike = -3.0, end: ArrayLike = 3.0, tau: ArrayLike = 1.0):
+        self.start = as_scalar(start, "start")
+        self.end = as_scalar(end, "end")
+        self.tau = as_scalar(tau, "tau")
+
+    def admissible(self) -> Bool[Any, ""]:
+        return (self.start < self.end) & (self.tau > 0)
+
+    # Both methods avoid subtracting sigmoids by S(b) - S(a) = S(b) S(-a) (1 - e^(a - b)).
+
+    def _beta(self, t: Array) -> Array:
+        beta = self._slope * self._rise(t) / -jnp.expm1(-self._slope * time_left(t))
+        return infinite_at_one(t, beta)
+
+    def _gamma(self, t: Array) -> Array:
+        whole = jnp.expm1(-self._slope)
+        variance = self._rise(t) * jnp.expm1(-self._slope * t) / whole
+        log_alpha_bar = (
+            jax.nn.softplus(self.start / self.tau)
+            - jax.nn.softplus(self.start / self.tau + self._slope * t)
+            + jnp.log(jnp.expm1(-self._slope * time_left(t)) / whole)
+        )
+        return infinite_at_one(t, -_log_near_one(variance, log_alpha_bar) / 2)
+
+    @property
+    def _slope(self) -> Array:
+        return (self.end - self.start) / self.tau
+
+    def _rise(self, t: Array) -> Array:
+        """The sigmoid at t over the sigmoid at 1."""
+        now = jax.nn.log_sigmoid(self.start / self.tau + self._slope * t)
+        return jnp.exp(now - jax.nn.log_sigmoid(self.end / self.tau))
+
+
+def time_left(t: Array) -> Array:
+    """1 - t, with a stand-in at t = 1 that keeps NaN out of the gradients."""
+    return jnp.where(t < 1, 1 - t, 1)
+
+
+def infinite_at_one(t: Array, value: Array) -> Array:
+    """There the slope in t is infinite too. A `where` would pass a false 0 to gradients."""
+    return value + t * jnp.where(t < 1, 0, jnp.inf)
+
+
+def _log_near_one(one_minus_x: Array, log_x: Array) -> Array:
+    """log x, from whichever of its two forms is the more accurate."""
+    near = one_minus_x < 0.5
+    return jnp.where(near, jnp.log1p(-jnp.where(near, one_minus_x, 0)), log_x)
 
 
 class _Undecayed(Schedule):

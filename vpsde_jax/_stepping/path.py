@@ -19,7 +19,6 @@ from .._schedules.time_grid import StepsLike
 from .brownian import GridBrownianPath
 from .grid import make_grid
 from .integrate import integrate_on_grid
-from .resolution import require_resolved, unresolved
 from .scheme import as_stepping, can_step, make_scheme, unsteppable_error
 from .solvers import (
     Solver,
@@ -30,7 +29,7 @@ from .solvers import (
     require_adaptive,
     solver_shape,
 )
-from .stability import blow_up_error
+from .stability import blow_up_error, require_resolved, unresolved
 from .terms import Forward, make_terms
 
 _MAX_ADAPTIVE_STEPS = 2**20

@@ -15,14 +15,12 @@ from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_state, is_traced
 from .._core.numerics import differentiated_as, nan_unless
 from .._core.workarounds import with_invariant_inputs
-from .._laws.gaussian import Gaussian, images
+from .._laws.closed_form import Gaussian, images
 from .._schedules.base import Schedule, as_save_times
-from .._schedules.default_times import infinite_rate_error
-from .._schedules.time_grid import StepsLike, as_steps
+from .._schedules.time_grid import StepsLike, as_steps, infinite_rate_error
 from .affinity import is_affine, not_affine_error
-from .exact import Exact
 from .grid import Grid, make_grid
-from .solvers import CustomStepper, DefaultStepper, Solver, Stepper, as_one_step_stepper
+from .solvers import CustomStepper, DefaultStepper, Exact, Solver, Stepper, as_one_step_stepper
 from .stability import FEW_STEPS, amplifies, inflates, misses_a_surge, stiff_steps
 from .table import Steps, StepTable, read_steps, with_start
 

@@ -1,24 +1,63 @@
-"""Which diffrax solvers can do what, and how to take one step with any of them."""
+"""The solver that makes no error.
+
+Which diffrax solvers can do what, and how to take one step with any of them.
+"""
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, ClassVar
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._core.compiling import UserCode, numpy_promotion
 from .._core.inputs import float_dtype
-from .._core.numerics import epsilon, nan_unless
+from .._core.numerics import differentiated_as, epsilon, nan_unless, safe_sqrt
 from .._core.snapshot import fingerprint
 from .._core.workarounds import with_forward_mode
-from .._schedules.formulas import Linear
+from .._schedules.processes import Linear
 from .brownian import scaled_increment
-from .exact import Exact
 from .terms import Forward, Process, Span, make_terms
+
+
+class Exact(diffrax.AbstractItoSolver):
+    """Steps by the closed-form transition, so any grid gives the exact law.
+
+    Pass it as `solver` to this package's functions of the forward process. It can cross an infinite
+    β. It reads the schedule from them, so it cannot solve other equations.
+    """
+
+    term_structure: ClassVar = diffrax.AbstractTerm
+    interpolation_cls: ClassVar[Any] = diffrax.LocalLinearInterpolation
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> None:
+        return None
+
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
+    ) -> Any:
+        forward, _ = args
+        schedule = forward.schedule
+        dt, increment = terms.contr(t0, t1)
+        law = schedule.map_between(t0, t1)
+        growth, variance = law.growth, law.variance
+        if not schedule.smooth:
+            # Two steps that meet at a jump in β must give their shared end the same slope.
+            decay = lax.stop_gradient(law.factor) * (schedule.gamma(t1) - schedule.gamma(t0))
+            growth = differentiated_as(-decay, growth)
+            plain = schedule.variance(t1) - (1 + growth) ** 2 * schedule.variance(t0)
+            variance = differentiated_as(plain, variance)
+        scale = safe_sqrt(variance / jnp.where(dt > 0, dt, 1))
+        y1 = y0 + (growth * (forward.origin + y0) + scale * increment)
+        return y1, None, {"y0": y0, "y1": y1}, None, diffrax.RESULTS.successful
+
+    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+        return terms.vf(t0, y0, args)
+
 
 Solver = diffrax.AbstractSolver
 # A step's standard normal for W, given 0, and for H, given 1.

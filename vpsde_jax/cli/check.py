@@ -43,8 +43,7 @@ def check(
     """Judge anyone's samples. A file from `vpsde simulate` needs no options."""
     import numpy as np
 
-    from .._files.sample_file import SampleFile
-    from .._files.stored_run import read_run
+    from .._core.files import SampleFile
     from .number_files import read_data_set
     from .parsing import (
         parse_array,
@@ -54,6 +53,7 @@ def check(
         spaced_steps,
         typed_steps,
     )
+    from .stored_run import read_run
 
     file = SampleFile(path)
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._core.file_formats import naming_other_formats
-from .._files.sample_file import SampleFile
+from .._core.files import SampleFile, naming_other_formats
 
 MAX_BYTES = 64 * 2**20
 _COMMENT = r"#(?!N/A|[A-Z/0]+[!?]).*"  # Spreadsheets' errors, such as #REF!, are not comments.

@@ -12,11 +12,19 @@ import numpy as np
 
 from .._core.inputs import Numbers, as_count
 from .._schedules.base import Schedule, as_save_times
-from .._schedules.diffusers.config import from_diffusers
-from .._schedules.diffusers.config_file import find_config
+from .._schedules.diffusers_config import find_config, from_diffusers
 from .._schedules.discrete import MAX_ENTRIES, Discrete
-from .._schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
-from .._schedules.processes import EDM, VE, RectifiedFlow, SubVP, Unscaled
+from .._schedules.processes import (
+    EDM,
+    VE,
+    Cosine,
+    Linear,
+    RectifiedFlow,
+    ScaledLinear,
+    Sigmoid,
+    SubVP,
+    Unscaled,
+)
 from .._schedules.time_grid import Spacing, time_grid
 from .number_files import parse_numbers, read_numbers
 from .table_files import TABLES, read_presumed_betas, read_table
@@ -117,7 +125,7 @@ def parse_solver(name: str) -> "Solver":
     # diffrax is slow to import, and `schedule` and most uses of `check` do not need it.
     import diffrax
 
-    from .._stepping.exact import Exact
+    from .._stepping.solvers import Exact
 
     solvers = {name: getattr(diffrax, name) for name in _SOLVERS} | {"Exact": Exact}
     if (solver := _look_up(name, solvers)) is None:

@@ -40,10 +40,10 @@ def simulate(
     import numpy as np
 
     from .._core.formatting import json_ready
-    from .._files.stored_run import write_run
     from .._stepping.solvers import name_of
     from ..verify._report import run_settings
     from .simulation import Simulation, precision
+    from .stored_run import write_run
 
     run = Simulation.parse(schedule, x0, ts, paths, steps, spacing, solver, seed)
     if data is not None:

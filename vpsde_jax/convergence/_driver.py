@@ -10,15 +10,13 @@ import numpy as np
 from .._core.inputs import Numbers, as_state
 from .._kernel.moments import Progress
 from .._schedules.base import Schedule, as_save_times, as_schedule
-from .._schedules.default_times import usable_end
-from .._schedules.time_grid import StepsLike, as_steps, is_grid, times_up_to
+from .._schedules.time_grid import StepsLike, as_steps, is_grid, times_up_to, usable_end
 from .._stepping.scheme import can_step, unsteppable_error
 from .._stepping.solvers import Solver, as_one_step_stepper
 from .._stepping.stability import STIFF, amplifies, inflates
 from .._stepping.table import Steps
 from ._coupling import coupled_steps, unrolled
-from ._orders import Order, estimate_order
-from ._study import Study
+from ._study import Order, Study, estimate_order
 
 _ERRORS = ("strong_error", "mean_error", "variance_error")
 _ROUNDING = 1e-13

@@ -10,10 +10,10 @@ from scipy import special
 
 from .._core.inputs import Numbers, as_count, as_fraction, as_key, on_host
 from .._core.memory import require_memory
-from .._core.tuning import compiled_kernel
 from .._kernel.loop import run_table
 from .._kernel.moments import Progress
-from .._noise.keys import PathKeys
+from .._kernel.tuning import compiled_kernel
+from .._noise.source import PathKeys
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
 from .._stepping.solvers import Solver

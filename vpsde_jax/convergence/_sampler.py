@@ -21,8 +21,7 @@ from .._samplers.order import order_of_tables
 from .._samplers.runner import Runner, Sampler
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
-from ._orders import Order, estimate_order
-from ._study import Study
+from ._study import Order, Study, estimate_order
 
 _FALSE_ALARM = 1e-6  # Of taking noise for an inexact step.
 _CONFIDENCE = 0.999

@@ -11,8 +11,7 @@ from jaxtyping import Float
 from .._core.inputs import on_host
 from .._kernel.simulate import prepare, run_plan
 from .._schedules.base import Schedule
-from .._schedules.default_times import usable_end
-from .._schedules.time_grid import StepsLike, is_grid
+from .._schedules.time_grid import StepsLike, is_grid, usable_end
 from .._stepping.solvers import Solver
 
 

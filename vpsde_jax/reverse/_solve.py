@@ -14,12 +14,11 @@ from .._core.memory import require_memory
 from .._core.numerics import nan_unless
 from .._core.workarounds import clock_direction
 from .._schedules.base import Schedule, as_schedule
-from .._schedules.default_times import infinite_rate_error
-from .._schedules.time_grid import StepsLike
+from .._schedules.time_grid import StepsLike, infinite_rate_error
 from .._stepping.brownian import GridBrownianPath
-from .._stepping.exact import Exact
 from .._stepping.integrate import integrate_on_grid
 from .._stepping.solvers import (
+    Exact,
     Solver,
     Stepper,
     as_fixed_stepper,

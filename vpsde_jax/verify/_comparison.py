@@ -8,8 +8,7 @@ from jaxtyping import Array, Float
 from .._core.compiling import compiled
 from .._core.formatting import format_call
 from .._core.inputs import Numbers, as_real, as_state, float_dtype
-from .._laws.closed_form import marginals
-from .._laws.gaussian import Gaussian
+from .._laws.closed_form import Gaussian, marginals
 from .._schedules.base import Schedule, as_save_times
 from ._statistics.scores import wilson_hilferty
 

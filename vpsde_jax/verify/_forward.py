@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float
 
+from .._core.files import SampleFile
 from .._core.inputs import Numbers, is_traced
-from .._files.sample_file import SampleFile
 from .._schedules.base import Schedule, as_save_times
 from .._schedules.time_grid import is_grid
 from ._report import run_settings

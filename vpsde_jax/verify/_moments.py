@@ -7,13 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._core.host_arrays import from_torch
-from .._core.inputs import MAX_PATHS, Numbers, as_count, as_key, as_state
+from .._core.inputs import MAX_PATHS, Numbers, as_count, as_key, as_state, from_torch
 from .._kernel.moments import Progress, stream_moments
 from .._kernel.simulate import prepare, run_plan
 from .._schedules.base import Schedule
-from .._schedules.default_times import default_times
-from .._schedules.time_grid import StepsLike, is_grid, times_up_to
+from .._schedules.time_grid import StepsLike, default_times, is_grid, times_up_to
 from .._stepping.solvers import Solver, name_of
 from ..convergence._bias import steps_needed
 from ._forward import chunks_of, describe_bias, forward_settings, require_concrete, save_times

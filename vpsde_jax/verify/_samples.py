@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.host_arrays import from_torch
-from .._core.inputs import Numbers, as_state, require_real
-from .._files.sample_file import SampleFile
+from .._core.files import SampleFile
+from .._core.inputs import Numbers, as_state, from_torch, require_real
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
-from .._stepping.resolution import require_resolved, unresolved
+from .._stepping.stability import require_resolved, unresolved
 from ._comparison import has_own_starts
 from ._forward import chunks_of, describe_bias, forward_settings, require_concrete, save_times
 from ._report import Report

@@ -6,8 +6,7 @@ import numpy as np
 
 from ..._schedules.base import Schedule
 from ..._schedules.discrete import Discrete
-from ..._schedules.formulas import Linear, ScaledLinear
-from ..._schedules.processes import VE, RectifiedFlow, SubVP, Unscaled
+from ..._schedules.processes import VE, Linear, RectifiedFlow, ScaledLinear, SubVP, Unscaled
 from .levels import Levels, derived, from_alpha_bar, levels_at
 
 Named = Iterator[tuple[str, Levels]]

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..._samplers.model import ExactModel
 from ..._schedules.base import Schedule
-from ..._schedules.diffusers.classes import CLASSES
-from ..._schedules.diffusers.config import from_diffusers, has_sigma_ladder
+from ..._schedules.diffusers_classes import CLASSES
+from ..._schedules.diffusers_config import from_diffusers, has_sigma_ladder
 from ..._schedules.discrete import Discrete
 from ..._schedules.processes import EDM, RectifiedFlow
 from .libraries import library

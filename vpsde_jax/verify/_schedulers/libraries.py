@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..._schedules.diffusers.config import from_diffusers
-from ..._schedules.diffusers.config_file import find_config, read_config
+from ..._schedules.diffusers_config import find_config, from_diffusers, read_config
 
 
 def library(name: str) -> Any:

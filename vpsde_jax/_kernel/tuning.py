@@ -9,10 +9,8 @@ from typing import NamedTuple
 
 import jax
 
-from .compiling import Result, compiled
-
-BLOCK = 4  # Consecutive draws that one Philox call yields.
-LANE_WIDTH = 64  # Lanes along the last axis of a state.
+from .._core.compiling import Result, compiled
+from .._noise.source import BLOCK, LANE_WIDTH
 
 
 class _Budget(NamedTuple):
@@ -98,11 +96,6 @@ def lanes_per_sum(rows: int, copies: int) -> int:
     """How many lanes a gradient adds at once to its sums, of which it keeps one for each row."""
     vector = 16 if copies == 1 else 1  # Copies fill a vector too.
     return vector * max(_budget().sums // (rows * copies * vector), 1)
-
-
-def serial_run_length(rows: int) -> int:
-    """How many rows of a recurrence to step through in turn. It saves work but adds launches."""
-    return 16 if _on_cpu() and rows > 4096 else 1
 
 
 def _equal_tile(paths: int, most: int) -> int:

@@ -6,11 +6,20 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from .._core.files import SampleFile
 from .._schedules.base import Schedule
 from .._schedules.discrete import Discrete, with_decays
-from .._schedules.formulas import Cosine, Linear, ScaledLinear, Sigmoid
-from .._schedules.processes import EDM, VE, RectifiedFlow, SubVP, Unscaled
-from .sample_file import SampleFile
+from .._schedules.processes import (
+    EDM,
+    VE,
+    Cosine,
+    Linear,
+    RectifiedFlow,
+    ScaledLinear,
+    Sigmoid,
+    SubVP,
+    Unscaled,
+)
 
 # Format 2 adds the other processes, a spacing, and an x0 with one row for each path.
 _FORMATS = (1, 2)

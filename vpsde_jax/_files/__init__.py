@@ -1,1 +1,0 @@
-"""Files of samples and of stored runs."""

@@ -1,1 +1,0 @@
-"""Schedules from the scheduler configs of Hugging Face diffusers."""
