@@ -1,6 +1,5 @@
 import gc
 import os
-import re
 import tempfile
 from contextlib import nullcontext
 
@@ -20,13 +19,6 @@ settings.load_profile("seeded")
 # Tracing makes millions of objects that last, which the collector would scan again and again.
 gc.set_threshold(200_000, 50, 100)
 
-# Tests whose subject is the machine code: the kernel, rounding, and what XLA makes of a program.
-FULLY_COMPILED = re.compile(
-    r"test_(kernel|noise|workarounds)\.py|README"
-    r"|test_both_routes_give_the_same_paths\[(Euler|ShARK|Exact)\]"
-    r"|::\w*(mpmath|digits|accuracy|memory_(grows|does_not_grow))"
-)
-
 
 def configure_jax(name, value):
     """Here, and in the processes that start from here."""
@@ -38,10 +30,11 @@ def pytest_configure(config):
     # Writing a traceback into each operation slows lowering, and no test reads them.
     configure_jax("jax_traceback_in_locations_limit", 0)
     if not hasattr(config, "workerinput"):
-        # Workers and subprocesses share what they compile, for this run only.
+        # Workers and subprocesses share what they compile: for this run, unless a cache is set.
         folder = tempfile.TemporaryDirectory(prefix="vpsde-compiled-")
         config.add_cleanup(folder.cleanup)
-        configure_jax("jax_compilation_cache_dir", folder.name)
+        cache = jax.config.jax_compilation_cache_dir or folder.name
+        configure_jax("jax_compilation_cache_dir", cache)
         configure_jax("jax_persistent_cache_min_compile_time_secs", 0)
     # An entry that another worker is still writing is compiled again.
     config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
@@ -49,7 +42,7 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def compiler_effort(request):
-    with optimised() if FULLY_COMPILED.search(request.node.nodeid) else nullcontext():
+    with optimised() if request.node.get_closest_marker("fully_compiled") else nullcontext():
         yield
 
 

@@ -1,6 +1,6 @@
 """What this package does only because of a fault or a gap in JAX, XLA or diffrax.
 
-Each has a test in tests/test_workarounds.py that fails once it is no longer needed.
+Each has a test in tests/core/test_workarounds.py that fails once it is no longer needed.
 """
 
 import functools

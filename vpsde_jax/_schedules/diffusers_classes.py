@@ -267,9 +267,9 @@ def _betas(fields: Config, beta_schedules: tuple[str, ...], class_name: str) -> 
     if shape in ALPHA_BAR_CURVES:
         return betas_along(ALPHA_BAR_CURVES[shape], int(steps))
 
-    for field in ("beta_start", "beta_end"):
-        if not (is_number(fields[field]) and 0 <= fields[field] <= 1):
-            raise bad_field(field, fields[field], "a number from 0 to 1")
+    for end in ("beta_start", "beta_end"):
+        if not (is_number(fields[end]) and 0 <= fields[end] <= 1):
+            raise bad_field(end, fields[end], "a number from 0 to 1")
     return BETA_RAMPS[shape](float(fields["beta_start"]), float(fields["beta_end"]), int(steps))
 
 

@@ -91,5 +91,5 @@ def test_timings_cannot_be_in_another_order_than_a_study():
 def test_a_missing_argument_is_bad_input_with_every_typer_allowed():
     assert CliRunner().invoke(app, ["check"]).exit_code == 2
     # Before 0.18, typer runs the command without the argument under a recent click.
-    project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
     assert tuple(map(int, re.search(r"typer>=(\d+)\.(\d+)", project).groups())) >= (0, 18)

@@ -11,6 +11,8 @@ from vpsde_jax._noise.box_muller import box_muller
 from vpsde_jax._noise.philox import philox
 from vpsde_jax._noise.source import NoiseSource
 
+pytestmark = pytest.mark.fully_compiled
+
 
 # Random123's known-answer vectors for philox4x32 at 7 rounds: counter, key, output.
 @pytest.mark.parametrize(

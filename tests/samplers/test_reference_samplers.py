@@ -1,11 +1,11 @@
-"""`vp.samplers`, against samplers that are written out in tests/samplers.py."""
+"""`vp.samplers`, against samplers that are written out in tests/support/written_samplers.py."""
 
 from functools import partial
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from samplers import SD, TABLE, ddim, dpm_multistep, edm, euler, flow, karras
+from written_samplers import SD, TABLE, ddim, dpm_multistep, edm, euler, flow, karras
 
 import vpsde_jax as vp
 

@@ -63,6 +63,7 @@ def rates(name, t):
 
 @pytest.mark.parametrize("name", PROCESSES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f8", 1e-12), ("f4", 2e-5)])
+@pytest.mark.fully_compiled
 def test_closed_forms_match_mpmath(name, dtype, tolerance):
     build, alpha, sigma = PROCESSES[name]
     schedule = build()

@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from samplers import (
+from written_samplers import (
     BETAS,
     SD,
     SD_BETAS,
@@ -73,6 +73,7 @@ def test_a_fixed_stride_fails_only_at_counts_that_do_not_divide_the_table():
     plt.close(ax.figure)
 
 
+@pytest.mark.fully_compiled
 def test_accuracy_is_judged_only_with_a_tolerance(key):
     assert vp.verify.sampler(ddim(), TABLE, steps=20, key=key)
     report = vp.verify.sampler(ddim(), TABLE, steps=20, tolerance=0.05, key=key)

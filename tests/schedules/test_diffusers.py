@@ -12,7 +12,7 @@ from vpsde_jax import from_diffusers
 from vpsde_jax._schedules.diffusers_classes import CLASSES
 from vpsde_jax._schedules.diffusers_config import MAX_FILE_BYTES
 
-RECORDING = json.loads((Path(__file__).parent / "data" / "diffusers_tables.json").read_bytes())
+RECORDING = json.loads((Path(__file__).parents[1] / "data" / "diffusers_tables.json").read_bytes())
 
 LATENT_FIELDS = {
     "num_train_timesteps": 1000,

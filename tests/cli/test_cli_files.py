@@ -9,8 +9,8 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from command_line import as_json, npy, vpsde
 from numpy.testing import assert_allclose, assert_array_equal
-from test_cli import as_json, npy, vpsde
 
 from vpsde_jax import from_diffusers
 from vpsde_jax._core.files import SampleFile

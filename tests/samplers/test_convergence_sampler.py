@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from samplers import TABLE, ancestral, ddim, dpm_solver, edm, euler, linear_rates
+from written_samplers import TABLE, ancestral, ddim, dpm_solver, edm, euler, linear_rates
 
 import vpsde_jax as vp
 

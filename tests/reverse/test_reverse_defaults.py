@@ -10,8 +10,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from samplers import dpm_solver, linear_rates
 from scipy import special, stats
+from written_samplers import dpm_solver, linear_rates
 
 import vpsde_jax as vp
 

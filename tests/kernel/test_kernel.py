@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vpsde_jax as vp
-from vpsde_jax._kernel import tuning
 from vpsde_jax._core.compiling import numpy_promotion
-from vpsde_jax._kernel import loop
+from vpsde_jax._kernel import loop, tuning
 from vpsde_jax._kernel.sensitivity import run_differentiably
 from vpsde_jax._kernel.turns import Turns
 from vpsde_jax._noise.source import PathKeys, standard_normal
 from vpsde_jax._stepping.table import StepTable
+
+pytestmark = pytest.mark.fully_compiled
 
 # Saves at the start, side by side, at both ends of a group of rows, and well before the last row.
 ROWS, SAVES, PATHS, SIZE = 43, np.array([0, 5, 6, 15, 16, 29], "i4"), 23, 3

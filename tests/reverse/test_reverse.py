@@ -60,6 +60,7 @@ def test_the_mixture_matches_scipy_and_autodiff(d, rng, key, x64):
 
 
 @pytest.mark.parametrize("x", [0.3, -40.0, 3000.0])
+@pytest.mark.fully_compiled
 def test_the_score_matches_mpmath_far_in_the_tails(x):
     def log_density(x):
         return mp.log(0.3 * mp.npdf(x, -1, mp.sqrt(0.3)) + 0.7 * mp.npdf(x, 1.5, mp.sqrt(0.2)))
@@ -209,6 +210,7 @@ def test_bad_input_is_refused(call, message, key):
         call(run)
 
 
+@pytest.mark.fully_compiled
 def test_memory_grows_as_points_times_coordinates(key):
     points, size = 2048, 400
     data = vp.Mixture([1, 1], np.zeros((2, size)), [np.eye(size), 2 * np.eye(size)])

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from vpsde_jax.cli import app
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -46,7 +46,11 @@ def assert_printed(shown, printed):
         assert abs(float(found) - float(decimal)) <= slack, f"{decimal} is {found} in:\n{printed}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(PAGES[0], marks=pytest.mark.fully_compiled), *PAGES[1:]],
+    ids=lambda page: page.name,
+)
 def test_examples_run_and_print_what_is_shown(page, capsys):
     """A `text` block shows what the `python` block before it prints."""
     text, names = page.read_text(encoding="utf-8"), {}

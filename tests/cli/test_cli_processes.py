@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from command_line import DATA, as_json, vpsde
 from numpy.testing import assert_allclose
-from test_cli import DATA, as_json, scratch_folder, vpsde  # noqa: F401
 
 from vpsde_jax._core.files import SampleFile
 from vpsde_jax.cli.parsing import parse_schedule

@@ -22,6 +22,7 @@ def cosine_alpha_bar(t):
 
 @pytest.mark.parametrize("name", FORMULAS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.fully_compiled
 def test_formulas_match_mpmath(name, dtype):
     tolerance = 1e-12 if dtype == "float64" else 3e-6 if name == "Linear" else 2e-5
     times = np.array(TIMES, dtype)
@@ -51,6 +52,7 @@ def test_gradients_are_finite_from_zero_on(name):
 
 
 @pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.fully_compiled
 def test_a_short_interval_keeps_its_digits(name):
     s, t = np.float32([0.7, 0.70001])
     expected = oracles.GAMMAS[name](mp.mpf(float(t))) - oracles.GAMMAS[name](mp.mpf(float(s)))
@@ -256,6 +258,7 @@ def test_awkward_gradients():
     )
 
 
+@pytest.mark.fully_compiled
 def test_long_and_steep_tables_keep_their_digits():
     betas = np.linspace(1e-6, 2e-4, 100_000)
     expected = -np.log1p(-betas[90_000:90_003]).sum() / 2

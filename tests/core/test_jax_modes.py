@@ -18,7 +18,7 @@ def test_debugging_modes_change_nothing(name):
         assert_allclose(CALLS[name](*inputs()), expected, 1e-4, 1e-5)
 
 
-# Every call works in every placement, which `python tests/calls.py PLACEMENT` shows in minutes.
+# `python tests/support/calls.py PLACEMENT` tries every call in a placement, which takes minutes.
 @pytest.mark.parametrize(
     "line",
     [
@@ -30,6 +30,6 @@ def test_debugging_modes_change_nothing(name):
 )
 def test_two_devices_change_nothing(line):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, Path(__file__).with_name("calls.py"), *line.split()]
+    command = [sys.executable, Path(__file__).parents[1] / "support" / "calls.py", *line.split()]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -1,49 +1,19 @@
 import csv
-import io
 import json
 import os
 import pickle
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from command_line import DATA, as_json, npy, vpsde
 from numpy.testing import assert_allclose
 from oracles import exact_paths
-from typer.testing import CliRunner
 
 import vpsde_jax as vp
-from vpsde_jax.cli import app
-
-DATA = Path(__file__).parent / "data"
-
-
-@pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    yield
-    plt.close("all")
-    assert not jax.config.jax_enable_x64
-
-
-def vpsde(line, status=0):
-    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def as_json(line, status=0):
-    return json.loads(vpsde(f"{line} --json", status).stdout, parse_constant=pytest.fail)
-
-
-def npy(array, save=np.save):
-    buffer = io.BytesIO()
-    save(buffer, array)
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize(

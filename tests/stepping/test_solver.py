@@ -58,6 +58,7 @@ def test_both_routes_agree_on_awkward_input(schedule, ts, steps, impl):
     assert_allclose(vp.simulate(schedule, 1.0, ts, **options), expected, atol=2e-5)
 
 
+@pytest.mark.fully_compiled
 def test_a_path_is_plain_diffrax_on_the_same_noise(key, x64):
     grid = jnp.linspace(0, 1, 41)
     path = vp.GridBrownianPath(grid, (), jax.random.split(key, 2)[1], diffrax.SpaceTimeLevyArea)
@@ -105,6 +106,7 @@ def test_a_save_inside_a_step_is_not_interpolated():
     assert_allclose(law.variance[0], 0.05, 1e-6)
 
 
+@pytest.mark.fully_compiled
 def test_a_million_float32_steps_keep_their_accuracy():
     law = vp.scheme_marginal(LINEAR, 1.0, [0.5, 1.0], steps=10**6, solver=vp.Exact())
     assert_allclose(law.mean, np.exp(-oracles.gamma(np.array([0.5, 1]))), 5e-6)
@@ -269,6 +271,7 @@ def test_vmap_over_everything_and_no_recompiling(key, compilations):
         assert_allclose(batch, np.stack(rows), atol=2e-5)
 
 
+@pytest.mark.fully_compiled
 def test_memory_does_not_grow_with_paths_times_steps(key):
     def scratch(function):
         return jax.jit(function).lower(20.0).compile().memory_analysis().temp_size_in_bytes

@@ -14,6 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from vpsde_jax._core import workarounds
 
+pytestmark = pytest.mark.fully_compiled
+
 DECAY = diffrax.ODETerm(lambda t, y, args: -y)
 
 

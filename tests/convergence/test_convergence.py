@@ -31,6 +31,7 @@ def assert_inside_intervals(sampled, exact):
         assert np.all((low <= getattr(exact, name)) & (getattr(exact, name) <= high)), name
 
 
+@pytest.mark.fully_compiled
 def test_errors_match_mpmath():
     study = vp.convergence.exact(LINEAR, diffrax.Euler(), [23, 16])
     expected = [oracles.euler_strong_error(oracles.beta, oracles.gamma, n) for n in (16, 23)]

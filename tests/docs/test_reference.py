@@ -7,7 +7,7 @@ from pathlib import Path
 
 import vpsde_jax as vp
 
-REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
+REFERENCE = Path(__file__).parents[2] / "docs" / "api.md"
 
 
 def members(module):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from samplers import (
+from written_samplers import (
     NETWORKS,
     SD,
     SD_BETAS,
