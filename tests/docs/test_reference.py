@@ -82,6 +82,18 @@ def test_the_reference_has_every_public_module():
     assert sorted(listed) == sorted(module.__name__ for module in MODULES)
 
 
+def test_the_tables_list_every_public_name_once():
+    tables = REFERENCE.read_text(encoding="utf-8").partition("## Signatures")[0]
+    listed = re.findall(r"`([\w.]+)`", "".join(re.findall(r"^\|[^|]*", tables, re.M)))
+    public = [
+        f"{module.__name__}.{name}".removeprefix("vpsde_jax.")
+        for module in MODULES
+        for name, value in members(module).items()
+        if not inspect.ismodule(value)
+    ]
+    assert sorted(listed) == sorted(public)
+
+
 def test_every_public_name_is_described():
     faults = []
     for module in MODULES:
