@@ -3,14 +3,21 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
+import struct
 import zipfile
+from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from command_line import archive, npy
 from numpy.testing import assert_allclose, assert_array_equal
 
-from vpsde_jax.cli.number_files import read_data_set
+from vpsde_jax import from_diffusers
+from vpsde_jax._core.files import SampleFile
+from vpsde_jax.cli.number_files import read_numbers
 from vpsde_jax.cli.parsing import parse_array, parse_schedule, parse_times
 
 BETAS = [1e-5, 0.25, 0.5]
@@ -52,7 +59,7 @@ LABELLED = {
 @pytest.mark.parametrize("name", LABELLED)
 def test_a_pandas_label_is_never_a_number(saved, name):
     path = saved(LABELLED[name])
-    for read in (parse_schedule, parse_times, lambda _: read_data_set(path)):
+    for read in (parse_schedule, parse_times, lambda _: read_numbers(path)):
         with pytest.raises(ValueError, match=r"to_csv\(header=False, index=False\)"):
             read(str(path))
 
@@ -71,7 +78,7 @@ def test_a_pandas_label_is_never_a_number(saved, name):
     ],
 )
 def test_what_pandas_cannot_have_written_is_read(saved, text, values):
-    assert_array_equal(read_data_set(saved(text)), values)
+    assert_array_equal(read_numbers(saved(text)), values)
 
 
 def test_typed_numbers_have_no_label():
@@ -103,7 +110,7 @@ def test_what_surrounds_the_numbers_does_not_matter(saved, content, name):
 )
 def test_a_bad_first_value_is_not_skipped_as_a_heading(saved, top):
     with pytest.raises(ValueError, match="empty cell|not one row or column"):
-        read_data_set(saved(f"{top}\n0.25\n0.5\n"))
+        read_numbers(saved(f"{top}\n0.25\n0.5\n"))
 
 
 def written(write):
@@ -135,3 +142,113 @@ BINARY = [
 def test_a_binary_file_is_named(saved, content, kind):
     with pytest.raises(ValueError, match=f"betas is {kind}"):
         parse_schedule(str(saved(content, "betas")))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.0\n1.5\n-2\n\n",
+        "# x0, in [m]\n0 # first\n1.5\n\n# last\n-2",
+        "0.000000000000000000e+00\n1.5e+00\n-2e+00\n",
+        "0,1.5,-2",
+        "0; 1.5; -2",
+        "0\t1.5\t-2\n",
+        '"0","1.5","-2"',
+        "0,\n1.5,\n-2,\n",
+        "[\n\t0,\n\t1.5,\n\t-2,\n]\n",
+        "[ 0.   1.5\n -2. ]",
+    ],
+)
+def test_lists_as_people_save_them(saved, text):
+    assert_array_equal(parse_array(str(saved(text)), "--x0"), [0, 1.5, -2])
+
+
+@pytest.mark.parametrize("text", ["1,5", "1, 5", "[1,5]", "1 5", "1,5,"])
+def test_lists_as_people_type_them(text):
+    assert_array_equal(parse_array(text, "--x0"), [1, 5])
+
+
+AMBIGUOUS_LISTS = [
+    ("0.1,,0.3", "empty cell"),
+    (",0.2,0.3", "empty cell"),
+    ('0.1\n""\n0.3', "empty cell"),
+    ("0.1,\n,\n0.3,", "empty cell"),
+    ('"0.1" \n\n"0.3"', "empty cell"),
+    ("0.1\t\t0.3", "empty cell"),
+    (json.dumps([[0.5, 0.1], [1, 0.2]]), "nested lists"),
+    (json.dumps([[0.5, 0.1], [1, 0.2]], indent=1), "nested lists"),
+    ("1,5;-2,5", "decimal comma"),
+    ("1,5 -2,5", "decimal comma"),
+    ("1,5, -2,5", "decimal comma"),
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        *AMBIGUOUS_LISTS,
+        ("0\n0.0001\n0.02\n", "line 1, may start with pandas' header"),
+        ("title\n0.1\n0.2\n\n0.4\n", "line 3, is followed by an empty cell"),
+        ("0.1,#N/A,0.3", "spreadsheet error"),
+        ("0.1\n#N/A\n0.2", "spreadsheet error"),
+        ("0,5", "decimal comma"),
+        ("0,01 0,02", "decimal comma"),
+        ("# beta [-]\n0 0.1\n1 0.2\n", "2 columns"),
+        ("0.1\nbeta\n", "string 'beta'"),
+        ("\n", "no numbers"),
+    ],
+)
+def test_ambiguous_files_are_refused(saved, text, message):
+    for read in (parse_schedule, parse_times):
+        with pytest.raises(ValueError, match=message):
+            read(str(saved(text)))
+
+
+@pytest.mark.parametrize(("text", "message"), AMBIGUOUS_LISTS)
+def test_ambiguous_options_are_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        parse_array(text, "--x0")
+
+
+def test_text_beyond_the_limit_is_not_read():
+    with open("large.txt", "wb") as file:
+        file.truncate(64 * 2**20 + 1)
+    with pytest.raises(ValueError, match="64 MiB"):
+        read_numbers(Path("large.txt"))
+
+
+READERS = [lambda path: parse_schedule(str(path)), read_numbers, SampleFile]
+TENSORS = b'{"betas":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}'
+
+
+OTHER_FORMATS = {
+    "v1.yaml": (b"# SD\nmodel:\n  linear_start: 0.00085\n", "is YAML"),
+    "b.pt": (archive("b/data.pkl", b"\x80\x02."), "torch.load"),
+    "b.safetensors": (struct.pack("<Q", len(TENSORS)) + TENSORS + b"\xff" * 4, "load_file"),
+}
+
+
+@pytest.mark.parametrize("renamed", [None, "b.json", "b.npy"])
+@pytest.mark.parametrize("name", OTHER_FORMATS)
+def test_other_formats_are_named(saved, name, renamed):
+    content, message = OTHER_FORMATS[name]
+    for read in (*READERS, from_diffusers):
+        with pytest.raises(ValueError, match=f"{message}.*np.save"):
+            read(saved(content, renamed or name))
+
+
+@pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (npy(np.ones((4, 1), jnp.bfloat16)), "bfloat16"),
+        (npy(np.ones((4, 1))).replace(b"}", b" "), "damaged"),
+        (npy(np.ones((4, 1))).replace(b"(4, 1)", b"(-4,1)"), "damaged"),
+        (npy(np.ones((4, 1))).replace(b"'descr'", b"[1,2,3]"), "damaged"),
+        (npy(np.ones((4, 1))) * 2, "more than one array"),
+    ],
+    ids=range(5),
+)
+def test_unreadable_arrays(saved, read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(saved(content, "a.npy"))

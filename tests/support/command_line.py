@@ -3,6 +3,7 @@
 import io
 import json
 import shlex
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -28,3 +29,19 @@ def npy(array, save=np.save):
     buffer = io.BytesIO()
     save(buffer, array)
     return buffer.getvalue()
+
+
+def archive(member, content):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as file:
+        file.writestr(member, content)
+    return buffer.getvalue()
+
+
+def refusal(line):
+    return as_json(line, 2)["error"]
+
+
+def record(path="paths.npz"):
+    with np.load(path) as file:
+        return json.loads(str(file["run"]), parse_constant=pytest.fail)

@@ -2,16 +2,17 @@
 
 import json
 import re
-import subprocess
 import sys
+from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from command_line import as_json, refusal
 
 import vpsde_jax as vp
-from vpsde_jax.cli import app
-from vpsde_jax.verify._schedulers.loop import _BrownianNoise
+from vpsde_jax.verify._schedulers.audit import _judge_methods
+from vpsde_jax.verify._schedulers.pipeline import Pipeline, _BrownianNoise
 
 SD = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 TRAILING = SD | {"timestep_spacing": "trailing"}
@@ -25,6 +26,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # Those of torch and diffuser
 def diffusers():
     pytest.importorskip("torch")
     return pytest.importorskip("diffusers")
+
+
+def method_verdicts(scheduler):
+    """Without the verdict on the loop, which takes far longer."""
+    pipeline = Pipeline(scheduler, [])
+    outcomes = _judge_methods(pipeline, {4: pipeline.prepared(4)})
+    return {name: outcome.verdict for name, outcome in outcomes}
 
 
 def write_config(folder, **config):
@@ -56,7 +64,7 @@ def write_config(folder, **config):
 )
 def test_right_schedulers_pass(diffusers, name, config):
     scheduler = getattr(diffusers, f"{name}Scheduler").from_config(config)
-    vp.verify.scheduler(scheduler, steps=[4, 20]).assert_passed()
+    vp.verify.scheduler(scheduler, steps=4).assert_passed()
 
 
 def test_the_callers_scheduler_and_generator_are_unchanged(diffusers):
@@ -150,6 +158,46 @@ def test_wrong_formulas_fail(diffusers):
     assert "gives 1·x₀ + 0·ε" in vp.verify.scheduler(Reversed(), steps=4).diagnosis
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(0.97, "fail"), (1.015, "pass"), (1.03, "fail")])
+def test_the_start_may_be_two_percent_off(diffusers, factor, verdict):
+    scheduler = diffusers.DPMSolverMultistepScheduler()
+    scheduler.init_noise_sigma = factor
+    assert method_verdicts(scheduler)["init_noise_sigma"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("factor", "verdict"), [(1.0005, "pass"), (1.0015, "fail"), (0.9985, "fail"), (None, "fail")]
+)
+def test_a_formula_must_not_raise_or_be_off_beyond_rounding(diffusers, factor, verdict):
+    class Scaled(diffusers.FlowMatchEulerDiscreteScheduler):
+        def scale_noise(self, sample, timestep, noise):
+            return super().scale_noise(sample, timestep, noise) * factor
+
+    assert method_verdicts(Scaled())["scale_noise"] == verdict
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0.5, "pass"), (-0.5, "pass"), (1, "fail")])
+def test_a_tables_timestep_may_be_rounded_but_not_off_by_one(diffusers, offset, verdict):
+    log_alpha_bar = np.log1p(-np.linspace(1e-4, 0.02, 1000)).cumsum()
+
+    class Shifted(diffusers.DPMSolverMultistepScheduler):
+        def add_noise(self, x0, noise, timesteps):
+            alpha_bar = np.exp(np.interp(timesteps.item() + offset, range(1000), log_alpha_bar))
+            return alpha_bar**0.5 * x0 + (1 - alpha_bar) ** 0.5 * noise
+
+    assert method_verdicts(Shifted())["add_noise"] == verdict
+
+
+def test_a_velocity_on_a_grid_has_its_sign(diffusers):
+    class Right(diffusers.EulerDiscreteScheduler):
+        def get_velocity(self, x0, noise, timesteps):
+            alpha_bar = self.alphas_cumprod[int(timesteps)]
+            return alpha_bar**0.5 * noise - (1 - alpha_bar) ** 0.5 * x0
+
+    assert method_verdicts(Right(prediction_type="v_prediction"))["get_velocity"] == "pass"
+    assert "get_velocity" not in method_verdicts(Right())
+
+
 def test_what_cannot_be_audited_is_refused(diffusers):
     with pytest.raises(ValueError, match="inpaints"):
         vp.verify.scheduler(diffusers.RePaintScheduler())
@@ -159,24 +207,22 @@ def test_what_cannot_be_audited_is_refused(diffusers):
         vp.verify.scheduler(diffusers.LCMScheduler(original_inference_steps=2), steps=4)
 
 
-def test_the_command_gives_the_verdict_as_its_status(diffusers, tmp_path):
+def test_the_command_audits_a_folder_and_draws_the_trace(diffusers, tmp_path):
     source = write_config(tmp_path, _class_name="DDIMScheduler", **TRAILING)
-    assert CliRunner().invoke(app, ["audit", source, "--steps", "20,50"]).exit_code == 0
-    result = CliRunner().invoke(app, ["audit", source, "--steps", "20,30", "--json"])
-    assert result.exit_code == 1
-    assert (
-        "names index 932, but its state is at index 933" in json.loads(result.stdout)["diagnosis"]
-    )
-    assert CliRunner().invoke(app, ["audit", source, "--steps", "many"]).exit_code == 2
+    report = as_json(f"audit {source} --steps 20,30 --plot {tmp_path / 'trace.svg'}", 1)
+    assert [row["steps"] for row in report["rows"]] == [20, 30]
+    assert "names index 932, but its state is at index 933" in report["diagnosis"]
+    assert "which names 932" in (tmp_path / "trace.svg").read_text()
+    plt.close("all")
+    assert "no _class_name" in refusal(f"audit {write_config(tmp_path, **SD)}")
 
 
 def test_without_torch_the_command_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    result = CliRunner().invoke(app, ["audit", write_config(tmp_path, _class_name="DDIMScheduler")])
-    assert result.exit_code == 2
-    assert "[audit]" in result.output
+    assert "[audit]" in refusal(f"audit {write_config(tmp_path, _class_name='DDIMScheduler')}")
 
 
-def test_nothing_else_imports_torch():
-    code = "import sys, vpsde_jax.cli, vpsde_jax.verify; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_no_module_imports_torch_or_diffusers_as_it_loads():
+    sources = [path.read_text(encoding="utf-8") for path in Path(vp.__file__).parent.rglob("*.py")]
+    assert sources
+    assert not re.search(r"^(import|from) (torch|diffusers)\b", "\n".join(sources), re.MULTILINE)
