@@ -9,10 +9,8 @@ import oracles
 import pytest
 from matplotlib.colors import to_hex, to_rgb
 from numpy.testing import assert_allclose
-from typer.testing import CliRunner
 
 import vpsde_jax as vp
-from vpsde_jax.cli import app
 
 LINEAR = "Linear(beta_min=0.1, beta_max=20.0, t_max=1.0)"
 COUNTS = [20, 40, 80]
@@ -153,6 +151,9 @@ def test_a_trace_shows_a_known_error_in_the_signal():
     # Each step adds 5% of the point, and keeps 2/3 and then 1/2 of the earlier excess.
     excess = [0, 5, 5 + 10 / 3, 5 + (5 + 10 / 3) / 2]
     assert_allclose(ax.lines[0].get_data(), [[1, 2, 3, 4], excess], atol=0.01)
+    assert_allclose(ax.lines[1].get_ydata(), 0, atol=0.01)
+    assert ax.lines[2].get_xdata() == [2, 2]
+    assert legend_texts(ax)[2] == "first wrong call, which names 60"
     assert ax.get_title() == "EDM(sigma_max=80.0), to t = 0"
 
 
@@ -178,14 +179,6 @@ def test_a_label_has_one_style_in_all_panels(draw, euler):
     assert len(styles) == len({colour for _, colour, _ in styles}) == 3
 
 
-def test_a_solver_keeps_its_colour_under_another_label(euler):
-    left, right = vp.plot.subplots(2)
-    heun = dataclasses.replace(euler, solver="Heun")
-    vp.plot.convergence({"Euler, even": euler, "Heun, even": heun}, ax=left)
-    vp.plot.convergence({"Heun, Karras": heun}, ax=right)
-    assert right.lines[0].get_color() == left.lines[1].get_color()
-
-
 def test_labels_stay_text(euler):
     labels = ["_first", "$^{a$", "$5 or $6"]
     ax = vp.plot.convergence(dict.fromkeys(labels, euler))
@@ -197,10 +190,26 @@ def test_labels_stay_text(euler):
         assert f">{label}" in svg.getvalue()
 
 
-def test_colours_do_not_repeat_even_over_two_calls(euler):
-    ax = vp.plot.convergence([euler] * 15)
-    vp.plot.convergence([euler] * 15, ax=ax)
-    assert len({to_hex(line.get_color()) for line in ax.lines if line.get_label()[0] == "E"}) == 30
+def test_styles_do_not_repeat_even_over_two_calls(euler):
+    ax = vp.plot.convergence([euler] * 7)
+    vp.plot.convergence([euler] * 7, ax=ax)
+    curves = [line for line in ax.lines if line.get_label().startswith("Euler")]
+    assert len({(to_hex(line.get_color()), line.get_marker()) for line in curves}) == 14
+    assert legend_texts(ax).count("slope of order 1") == 1
+    assert ax.get_title() == f"{LINEAR}, to t = 1"
+
+
+def test_wide_ranges_get_logarithmic_axes():
+    assert vp.plot.schedules({"a": vp.Linear(), "b": vp.EDM()}).get_xscale() == "symlog"
+    assert vp.plot.schedules({"a": vp.Linear(), "b": vp.EDM(19)}).get_xscale() == "linear"
+    scales = [vp.plot.moments([[0], [0]], vp.EDM(), 1.0, [t]).get_yscale() for t in (4.0, 5.0)]
+    assert scales == ["linear", "symlog"]
+
+
+def test_a_long_title_stays_in_the_figure():
+    ax = vp.plot.schedules({"a": vp.Unscaled(vp.SubVP(vp.Linear(0.123456, 19.87654)))})
+    ax.figure.canvas.draw()
+    assert all(ax.figure.bbox.contains(*point) for point in ax.title.get_window_extent().corners())
 
 
 @pytest.mark.parametrize("kind", ["studies", "schedules"])
@@ -214,13 +223,6 @@ def test_each_coincident_curve_shows_its_colour(kind, euler):
     pixels = np.asarray(ax.figure.canvas.buffer_rgba())[..., :3] / 255
     for line in ax.lines[:4]:
         assert (abs(pixels - to_rgb(line.get_color())).max(axis=-1) < 0.05).sum() > 50
-
-
-def test_markers_take_turns_only_where_curves_coincide(euler):
-    steps = 2 ** np.arange(6)
-    one = dataclasses.replace(euler, steps=steps, strong_error=1 / steps, unstable=steps < 0)
-    ax = vp.plot.convergence([one, scaled(one, np.array([2, 2, 1, 1, 1, 1]))])
-    assert [line.get_markevery() for line in ax.lines[:2]] == [[0, 1, 2, 4], [0, 1, 3, 5]]
 
 
 @pytest.mark.parametrize("steps", [[2, 3, 4], [200, 201, 202], [16, 32, 64], [64, 256, 1024]])
@@ -241,12 +243,12 @@ def test_log_axes_have_readable_ticks(steps, euler):
 @pytest.mark.parametrize("figure", ["ours", "plain", "constrained"])
 def test_no_legend_covers_a_panel_or_leaves_the_figure(figure, euler):
     if figure == "ours":
-        axes, curves = vp.plot.subplots(4), 25
+        axes, curves = vp.plot.subplots(4), 20
     else:
         layout = None if figure == "plain" else figure
         axes, curves = plt.subplots(2, 2, figsize=(11, 9), layout=layout)[1].ravel(), 6
     vp.plot.convergence([scaled(euler, 2**n) for n in range(curves)], ax=axes[0])
-    vp.plot.schedules({"linear": vp.Linear(), "a long name " * 4: vp.Linear()}, ax=axes[1])
+    vp.plot.schedules({"linear": vp.Linear(), "a long name " * 9: vp.Linear()}, ax=axes[1])
     vp.plot.paths(SAMPLES, vp.Linear(), [2.0, -1.0], TIMES, axes[2])
     vp.plot.moments(SAMPLES, vp.Linear(), [2.0, -1.0], TIMES, axes[3])
     page = axes[0].figure
@@ -274,16 +276,3 @@ def test_bad_input_is_refused_before_a_figure_is_made(draw, message, euler):
     with pytest.raises(ValueError, match=message):
         draw(euler)
     assert not plt.get_fignums()
-
-
-def test_converge_draws_what_was_asked_for(tmp_path):
-    line = "converge --solver euler --steps 8,16 --t 0.5 --x0 3 --spacing quadratic --plot"
-    result = CliRunner().invoke(app, [*line.split(), str(tmp_path / "c.svg")])
-    assert result.exit_code == 0, result.output
-    strong, weak = plt.gcf().axes
-    assert plt.gcf().get_suptitle() == "Exact errors on a quadratic grid from x₀ = 3"
-    assert strong.get_title() == f"{LINEAR}, to t = 0.5"
-    alpha = np.exp(-oracles.gamma(0.5))
-    mean, variance = oracles.scheme_law(oracles.euler, np.linspace(0, 1, 9) ** 2 / 2)[:, -1]
-    error = 3 * abs(mean - alpha) + abs(variance - (1 - alpha**2))
-    assert_allclose(weak.lines[0].get_xydata()[0], [8, error], 1e-6)

@@ -1,4 +1,4 @@
-"""The errors of convergence studies."""
+"""The errors of solvers and samplers: a study's against its cost, and a sampler's call by call."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
@@ -8,8 +8,8 @@ from jaxtyping import Float
 
 from .._core.inputs import Numbers, on_host
 from ..convergence._study import Study
-from ._curves import shared_colours, tell_apart
-from ._layout import add_legend, add_title, show_ticks, subplots
+from ..verify._report import Report
+from ._layout import add_legend, add_title, legend, show_ticks, style_of, subplots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 ErrorKind = Literal["strong", "weak"]
 Studies = Study | Sequence[Study] | Mapping[str, Study]
-
-_MARKERS = "os^vD<>pPX*h"
 
 
 def convergence(
@@ -70,17 +68,57 @@ def cost(
     labels, listed = _labelled(studies)
     kind = _as_kind(kind, listed)
     xs = [np.asarray(times) for times in seconds]
-    given, due = [x.shape for x in xs], [study.steps.shape for study in listed]
-    if given != due:
+    given, wanted = [x.shape for x in xs], [study.steps.shape for study in listed]
+    if given != wanted:
         raise ValueError(
             f"seconds must be a list with one array for each study, and one time for each of its "
-            f"step counts. That is the shapes {due}, not {given}."
+            f"step counts. That is the shapes {wanted}, not {given}."
         )
     ax = ax or subplots()[0]
     return _finish(ax, _draw_errors(ax, labels, listed, xs, kind), "seconds")
 
 
+def trace(report: Report, ax: "Axes | None" = None) -> "Axes":
+    """A sampler's signal and noise on one-point data, against those that each call names.
+
+    Args:
+        report: From `verify.sampler` or `verify.scheduler`.
+        ax: Where to draw. By default, on a new figure.
+
+    Returns:
+        The Axes that were drawn on. A dotted line marks the first wrong call.
+    """
+    if not isinstance(report, Report) or not report.trace:
+        raise ValueError(
+            "This report has no trace. Pass one from verify.sampler or verify.scheduler, for a "
+            "sampler that is not an inversion and calls the model on all paths at once."
+        )
+    ax = ax or subplots()[0]
+    calls = [row for row in report.trace if row["call"] is not None and row["sigma"] > 0]
+    numbers = [row["call"] for row in calls]
+    for found, right, label in (
+        ("signal", "alpha", "signal against α"),
+        ("noise", "sigma", "noise against σ"),
+    ):
+        errors = [100 * (row[found] / row[right] - 1) if row[right] else np.nan for row in calls]
+        ax.plot(numbers, errors, label=label, **style_of(ax, label))
+    for row in (row for row in report.trace if row["first_wrong"]):
+        if row["call"] is None:
+            x, label = max(numbers, default=0) + 1, "the result is wrong"
+        else:
+            x, label = row["call"], f"first wrong call, which names {row['t']:.4g}"
+        ax.axvline(x, color="0.2", linestyle="dotted", label=label)
+    # Rounding must not fill the picture of an exact sampler.
+    bottom, top = ax.get_ylim()
+    ax.set(xlabel="call of the model", ylabel="error in %", ylim=(min(bottom, -1), max(top, 1)))
+    ax.axhline(0, color="0.8", zorder=0)
+    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    add_title(ax, f"{report.settings['schedule']}, to t = {report.settings['t_end']:g}")
+    return legend(ax)
+
+
 def _labelled(studies: Studies) -> tuple[list[str], list[Study]]:
+    """The label of each study, and the studies as a list."""
     given = studies.values() if isinstance(studies, Mapping) else studies
     listed = list(given) if np.iterable(given) else [given]  # type: ignore[arg-type]
     if not listed or not all(isinstance(study, Study) for study in listed):
@@ -116,21 +154,14 @@ def _draw_errors(
     ax: "Axes", labels: list[str], studies: list[Study], xs: list[np.ndarray], kind: ErrorKind
 ) -> list["Line2D"]:
     lines = []
-    styles = shared_colours(ax, list(zip(labels, (study.solver for study in studies), strict=True)))
-    for label, study, x, (colour, rank) in zip(labels, studies, xs, styles, strict=True):
+    for label, study, x in zip(labels, studies, xs, strict=True):
         error, order = getattr(study, f"{kind}_error"), getattr(study, kind)
         drawn = ~study.unstable & (error > 0) & np.isfinite(error)
         outcome = f"order {order}" if drawn.any() else f"{order}, so not drawn"
-        lines += ax.plot(
-            x,
-            np.where(drawn, error, np.nan),
-            color=colour,
-            marker=_MARKERS[rank % len(_MARKERS)],
-            fillstyle="none",
-            label=f"{label}: {outcome}",
-        )
+        style = style_of(ax, label)
+        lines += ax.plot(x, np.where(drawn, error, np.nan), label=f"{label}: {outcome}", **style)
         if study.intervals and drawn.any():
-            ax.vlines(x[drawn], *_bounds(study, kind)[drawn].T, color=colour, alpha=0.5)
+            ax.vlines(x[drawn], *_bounds(study, kind)[drawn].T, color=style["color"], alpha=0.5)
     ax.set(ylabel=f"{kind} error" if studies[0].evaluations is None else f"{kind} error, in σ")
     add_title(ax, _settings(studies)[0])
     return lines
@@ -148,6 +179,7 @@ def _settings(studies: list[Study]) -> tuple[str, list[str]]:
 
 
 def _bounds(study: Study, kind: ErrorKind) -> Float[np.ndarray, "counts 2"]:
+    """The ends of each error's confidence interval."""
     if kind == "strong":
         return study.intervals["strong_error"]
     # The weak error is the sum of two sizes, and a size may be 0 if its interval spans 0.
@@ -163,6 +195,7 @@ def _draw_slopes(ax: "Axes", lines: list["Line2D"], orders: list[float]) -> None
         points = np.asarray(line.get_xydata())
         points = points[np.isfinite(points[:, 1])]
         if np.isfinite(order) and len(points):
+            # Orders of SDE solvers come in halves.
             curves.setdefault(round(2 * order) / 2, []).append(points)
     for number, slope in enumerate(sorted(curves)):
         label = f"slope of order {slope:g}"
@@ -170,15 +203,9 @@ def _draw_slopes(ax: "Axes", lines: list["Line2D"], orders: list[float]) -> None
             continue
         lowest = min(curves[slope], key=lambda points: points[-1, 1] * points[-1, 0] ** slope)
         first, (last, error) = lowest[0, 0], lowest[-1]
-        x = np.array([np.sqrt(first * last), last])
-        ax.plot(
-            x,
-            error / 2 * (last / x) ** slope,
-            color="0.3",
-            linewidth=1,
-            linestyle=(0, (1 + 4 * number, 2)),
-            label=label,
-        )
+        x = np.array([np.sqrt(first * last), last])  # The second half, on a logarithmic axis.
+        dashes = (1 + 4 * number, 2)  # Longer for each higher order.
+        ax.plot(x, error / 2 * (last / x) ** slope, color="0.3", lw=1, dashes=dashes, label=label)
 
 
 def _finish(ax: "Axes", lines: list["Line2D"], xlabel: str) -> "Axes":
@@ -187,6 +214,5 @@ def _finish(ax: "Axes", lines: list["Line2D"], xlabel: str) -> "Axes":
         ax.set(xscale="log", yscale="log")
         show_ticks(ax.xaxis)
         show_ticks(ax.yaxis)
-        tell_apart(ax, lines)
     ax.set(xlabel=xlabel)
     return add_legend(ax, lines)
