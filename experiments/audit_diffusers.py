@@ -4,7 +4,7 @@ Usage: python experiments/audit_diffusers.py [CLASS ...]
 """
 
 import inspect
-import re
+import itertools
 import sys
 
 import diffusers
@@ -14,6 +14,7 @@ import torch
 import vpsde_jax as vp
 
 STEPS = [4, 20, 30, 50]
+FINE_STEPS = [100, 250]  # The verdict also runs more steps than it is given, to see the limit.
 STABLE_DIFFUSION = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 CLASSES = """
     DDPM DDPMParallel DDIM DDIMParallel PNDM DEISMultistep DPMSolverMultistep DPMSolverSinglestep
@@ -112,17 +113,27 @@ def confirm_inversion(scheduler, steps):
     return None
 
 
-def confirm_formula(scheduler, steps, method):
-    """The method's factors on x₀ and ε, against the scheduler's own table."""
+def confirm_formulas(scheduler, steps):
+    """Each formula's factors on x₀ and ε, against the scheduler's own table."""
     scheduler.set_timesteps(steps)
     x0, noise = torch.eye(2).reshape(2, 1, 2, 1, 1)
-    for t in scheduler.timesteps[:: scheduler.order]:
+    methods = [name for name in ("add_noise", "get_velocity") if hasattr(scheduler, name)]
+    for method, t in itertools.product(methods, scheduler.timesteps[:: scheduler.order]):
         on_x0, on_noise = getattr(scheduler, method)(x0, noise, t[None]).ravel().tolist()
         signal = on_noise if method == "get_velocity" else on_x0
         at = index_of(signal**2 / (on_x0**2 + on_noise**2), scheduler)
         if abs(at - float(t)) > 0.6:
-            return f"timestep {float(t):g} gets the factors of {at:.1f}"
+            return f"{method} gives timestep {float(t):g} the factors of {at:.1f}"
     return None
+
+
+def confirm(scheduler, steps, cause):
+    """What goes wrong in the part that a report's `cause` points to, or None."""
+    if cause == "coefficients":
+        return confirm_formulas(scheduler, steps)
+    if "Inverse" in type(scheduler).__name__:
+        return confirm_inversion(scheduler, steps)
+    return confirm_loop(scheduler, steps)
 
 
 def audit(kind, config):
@@ -135,17 +146,7 @@ def audit(kind, config):
         return report.verdict, ""
     if not report.rows and not hasattr(kind(**config), "alphas_cumprod"):
         return "fail", f"{report.message} | The exception is the class's own"
-    method = report.message.partition(":")[0].partition(".")[2]
-    named = map(int, re.findall(r"With (\d+) steps", report.message))
-    found = {}
-    for steps in sorted({*STEPS, *named}):
-        scheduler = kind(**config)
-        if method == "step" and "Inverse" in kind.__name__:
-            found[steps] = confirm_inversion(scheduler, steps)
-        elif method == "step":
-            found[steps] = confirm_loop(scheduler, steps)
-        else:
-            found[steps] = confirm_formula(scheduler, steps, method)
+    found = {steps: confirm(kind(**config), steps, report.cause) for steps in STEPS + FINE_STEPS}
     counts = [steps for steps in found if found[steps]]
     confirmed = f"At {counts} steps: {found[counts[0]]}" if counts else "NOT CONFIRMED"
     return "fail", f"{report.message} | {confirmed}"
