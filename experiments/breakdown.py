@@ -11,10 +11,12 @@ def draw(small):
         vp.convergence.exact(vp.Cosine(), diffrax.Euler(), steps, t=t)
         for t in (0.9, 0.99, 0.999, 0.9999)
     ]
-    start = [
-        vp.convergence.exact(vp.Linear(low, 20), diffrax.ShARK(), steps, t=0.1) for low in (0, 0.1)
-    ]
+    start = {
+        f"β(0) = {low}": vp.convergence.exact(vp.Linear(low, 20), diffrax.ShARK(), steps, t=0.1)
+        for low in (0, 0.1)
+    }
     axes = vp.plot.subplots(2)
     vp.plot.convergence(cosine, ax=axes[0])
     vp.plot.convergence(start, ax=axes[1])
+    axes[1].set_title("ShARK on Linear(β(0), 20), to t = 0.1", fontsize="medium")
     return axes

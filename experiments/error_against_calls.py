@@ -20,6 +20,7 @@ def draw(small):
         for name, (sample, calls_per_step) in SAMPLERS.items():
             counts = [calls // calls_per_step for calls in CALLS[-3 if small else 0 :]]
             grids = [vp.time_grid(schedule, count, spacing, t_min=end) for count in counts]
-            studies[f"{name}, {spacing} grid"] = vp.convergence.sampler(sample, schedule, grids)
+            studies[name] = vp.convergence.sampler(sample, schedule, grids)
+        ax.set_title(f"On a {spacing} grid")
         vp.plot.convergence(studies, ax=ax)
     return axes
