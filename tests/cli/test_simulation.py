@@ -23,8 +23,9 @@ def words(key):
     return jax.random.key_data(key).tolist()
 
 
-def test_verify_passes_by_default():
-    assert vpsde("verify").stdout.startswith("PASS: 65,536 paths")
+@pytest.mark.parametrize("name", ["linear", "ve", "edm", "flow", "sub-vp", "unscaled:ddpm"])
+def test_each_process_passes_by_default(name):
+    assert vpsde(f"verify --schedule {name}").stdout.startswith("PASS: 65,536 paths")
 
 
 def test_verify_gives_the_library_its_options(verdicts):
