@@ -1,6 +1,8 @@
-"""Read a Hugging Face diffusers scheduler config, with neither torch nor diffusers.
+"""`from_diffusers`: the schedule of a diffusers config, with neither torch nor diffusers.
 
-Find and read a scheduler_config.json.
+A path or a scheduler object is first turned into a config. The config's class and a few of its
+fields choose a row of `CLASSES`, and the row and the config then give a table or a closed form.
+A config is refused wherever reading it would be a guess.
 """
 
 import contextlib
@@ -10,49 +12,33 @@ import re
 import reprlib
 import sys
 from collections.abc import Iterator, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._core.files import naming_other_formats
+from .._core.inputs import from_torch
+from . import diffusers_classes as classes
 from .base import Schedule
-from .diffusers_classes import (
-    CLASSES,
-    EDM_CLASS,
-    FLOW_MATCHING,
-    RAMP_FIELDS,
-    REVERSED_FLOW,
-    Config,
-    OtherClass,
-    ProcessClass,
-    Table,
-    TableClass,
-    as_list,
-    bad_field,
-    build_table,
-    class_from_fields,
-    flag,
-    is_number,
-)
-from .discrete import Discrete
+from .diffusers_classes import ALPHA_BAR_CURVES, BETA_RAMPS, ProcessClass, Table, TableClass
+from .discrete import MAX_ENTRIES, Discrete
 
-_FIELDS = (
-    *RAMP_FIELDS,
-    "_class_name",
-    "trained_betas",
-    "rescale_betas_zero_snr",
-    "snr_shift_scale",
-    "use_flow_sigmas",
-    "prediction_type",
-    "timestep_type",
-    "sigma_min",
-    "sigma_max",
-    "beta_min",
-    "beta_max",
-    "invert_sigmas",
-    "stages",
-)
+Config = Mapping[str, Any]
+
+MAX_FILE_BYTES = 64 * 2**20  # Room for MAX_ENTRIES trained betas at full precision, one to a line.
+# The absolute error in a scheduler's own ᾱ, since its rescaling subtracts roots in float32.
+_TABLE_ROUNDING = 1e-5
+
+_RAMP_FIELDS = ("beta_schedule", "num_train_timesteps", "beta_start", "beta_end")
+# Every field that can change the result.
+_FIELDS = {
+    *(name for row in classes.CLASSES.values() for name in getattr(row, "defaults", ())),
+    *("_class_name", "prediction_type", "timestep_type", "stages"),
+    *("use_flow_sigmas", "invert_sigmas"),
+}
 _USE_OWN_TABLE = "give its table to Discrete.from_alphas_cumprod"
 
 
@@ -74,9 +60,9 @@ def from_diffusers(source: object) -> Discrete | Any:
     """
     if isinstance(source, str | os.PathLike):
         path = find_config(Path(source).expanduser())
-        with naming_other_formats(path), naming_the_file(path):
+        with naming_other_formats(path), _naming_the_file(path):
             config = read_config(path)
-        with naming_the_file(path):
+        with _naming_the_file(path):
             return _from_config(config)
     if isinstance(source, Mapping):
         return _from_config(source)
@@ -92,7 +78,7 @@ def _from_scheduler(scheduler: Any) -> Schedule:
     own_name, own_table = type(scheduler).__name__, getattr(scheduler, "alphas_cumprod", None)
     # A subclass can do anything, so it counts as its base only if there is a table to check.
     lineage = (type(scheduler),) if own_table is None else type(scheduler).__mro__
-    name = next((base.__name__ for base in lineage if base.__name__ in CLASSES), own_name)
+    name = next((base.__name__ for base in lineage if base.__name__ in classes.CLASSES), own_name)
     # The config's own `_class_name` may be absent, or left over from another class.
     schedule = _from_config({**scheduler.config, "_class_name": name})
     if not isinstance(schedule, Discrete):
@@ -111,23 +97,25 @@ def _from_scheduler(scheduler: Any) -> Schedule:
 
 
 def _agree_in_float32(own_table: Any, expected: Table) -> bool:
-    own = np.asarray(as_list(own_table), dtype=np.float64)
+    own = np.asarray(from_torch(own_table), dtype=np.float64)
     # Each factor of the running product adds at most one rounding error.
     rounding = len(expected) * float(np.finfo(np.float32).eps)
-    return own.shape == expected.shape and np.allclose(own, expected, rtol=rounding, atol=1e-5)
+    return own.shape == expected.shape and np.allclose(own, expected, rounding, _TABLE_ROUNDING)
 
 
 def _from_config(config: Config) -> Schedule:
     _refuse_misspelt_fields(config)
     name = config.get("_class_name")
-    scheduler = None if name is None else _class_named(name)
-    process = scheduler if isinstance(scheduler, ProcessClass) else _process_in_fields(config)
-    if scheduler is FLOW_MATCHING and _leaves_the_flow(config):
-        process = EDM_CLASS
-    if process is not None:
-        return _build_process(config, process)
-    table = scheduler if isinstance(scheduler, TableClass) else class_from_fields(config)
-    return build_table(config, table, name)
+    row = None if name is None else _class_named(name)
+    if not isinstance(row, ProcessClass):
+        # These fields describe the model, so they count even in a class that does not read them.
+        if _flag(config, "use_flow_sigmas") or config.get("prediction_type") == "flow_prediction":
+            row = classes.FLOW_MATCHING
+        elif config.get("timestep_type") == "continuous" and config.get("sigma_max") is not None:
+            row = classes.EDM_CLASS
+        else:
+            return _build_table(config, row or _class_from_fields(config), name or "diffusers")
+    return _build_process(config, row)
 
 
 def _refuse_misspelt_fields(config: Config) -> None:
@@ -144,50 +132,14 @@ def _refuse_misspelt_fields(config: Config) -> None:
             )
 
 
-def _process_in_fields(config: Config) -> ProcessClass | None:
-    # These describe the model, so they count even in a class that does not read them.
-    if flag(config, "use_flow_sigmas") or config.get("prediction_type") == "flow_prediction":
-        return FLOW_MATCHING
-    if config.get("timestep_type") == "continuous" and config.get("sigma_max") is not None:
-        return EDM_CLASS
-    return None
-
-
-def _leaves_the_flow(config: Config) -> bool:
-    """A flow ends at σ = 1. Cosmos takes the same Euler steps from above that, on x₀ + σε."""
-    top = config.get("sigma_max", 1)
-    above = is_number(top) and top > 1
-    return above and has_sigma_ladder(config) and not flag(config, "invert_sigmas")
-
-
-def has_sigma_ladder(config: Config) -> bool:
-    """Whether the grid runs from `sigma_max` to `sigma_min`, if the config has them."""
-    return any(flag(config, f"use_{kind}_sigmas") for kind in ("karras", "exponential", "beta"))
-
-
-def _build_process(config: Config, scheduler: ProcessClass) -> Schedule:
-    if scheduler is FLOW_MATCHING and flag(config, "invert_sigmas"):
-        raise _other_process("invert_sigmas", REVERSED_FLOW)
-    if scheduler.stages and (stages := config.get("stages", scheduler.stages)) != 1:
-        raise ValueError(
-            f"stages is {stages!r}, and each stage runs between two noisy states at a resolution "
-            "of its own, not from data to noise. For one stage alone, use RectifiedFlow()."
-        )
-    parameters = {key: config.get(key, default) for key, default in scheduler.defaults.items()}
-    for key, value in parameters.items():
-        if not (is_number(value) and 0 <= value <= sys.float_info.max):
-            raise bad_field(key, value, "a finite number that is not negative")
-    return scheduler.process(**{key: float(value) for key, value in parameters.items()})
-
-
 def _class_named(name: object) -> TableClass | ProcessClass:
     if not isinstance(name, str):
-        raise bad_field("_class_name", name, "a class's name, such as 'DDPMScheduler'")
-    scheduler = CLASSES.get(name.removeprefix("Flax"))
-    if isinstance(scheduler, TableClass | ProcessClass):
-        return scheduler
-    if isinstance(scheduler, OtherClass):
-        raise _other_process(name, scheduler)
+        raise _bad_field("_class_name", name, "a class's name, such as 'DDPMScheduler'")
+    row = classes.CLASSES.get(name.removeprefix("Flax"))
+    if isinstance(row, str):
+        raise ValueError(f"{name} means {row}")
+    if row is not None:
+        return row
     if name.endswith("Pipeline"):
         raise ValueError(
             f"{name} is a pipeline, as in model_index.json, not a scheduler. "
@@ -201,12 +153,124 @@ def _class_named(name: object) -> TableClass | ProcessClass:
     )
 
 
-def _other_process(evidence: str, other: OtherClass) -> ValueError:
-    return ValueError(f"{evidence} means {other.kind}. {other.remedy}")
+def _class_from_fields(config: Config) -> TableClass:
+    """Stand in for a missing `_class_name`, where every class would give the same table."""
+    needed: tuple[str, ...] = _RAMP_FIELDS
+    if config.get("trained_betas") is not None:
+        needed = ("trained_betas",)
+    elif config.get("beta_schedule") in tuple(ALPHA_BAR_CURVES):
+        needed = ("beta_schedule", "num_train_timesteps")
+
+    if missing := [field for field in needed if field not in config]:
+        raise ValueError(
+            f"This is not a scheduler config: it has no _class_name, and no {', '.join(missing)}. "
+            "Pass the model's scheduler_config.json, or add what is missing."
+        )
+    if _flag(config, "rescale_betas_zero_snr") or config.get("snr_shift_scale", 1) != 1:
+        raise ValueError(
+            "The config has no _class_name, and classes differ on rescale_betas_zero_snr and "
+            "snr_shift_scale. Add _class_name, or pass the scheduler object, not its config."
+        )
+    return TableClass(dict.fromkeys(needed), (*BETA_RAMPS, *ALPHA_BAR_CURVES))
 
 
-# Room for MAX_ENTRIES trained betas at full precision, one to a line.
-MAX_FILE_BYTES = 64 * 2**20
+def has_sigma_ladder(config: Config) -> bool:
+    """Whether the grid runs from `sigma_max` to `sigma_min`, if the config has them."""
+    return any(_flag(config, f"use_{kind}_sigmas") for kind in ("karras", "exponential", "beta"))
+
+
+def _build_process(config: Config, row: ProcessClass) -> Schedule:
+    if row is classes.FLOW_MATCHING:
+        if _flag(config, "invert_sigmas"):
+            raise ValueError(f"invert_sigmas means {classes.REVERSED_FLOW}")
+        # A flow ends at σ = 1. Cosmos takes the same Euler steps from above that, on x₀ + σε.
+        top = config.get("sigma_max", 1)
+        if _is_within(top, 1, np.inf) and top != 1 and has_sigma_ladder(config):
+            row = classes.EDM_CLASS
+    if row.stages and (stages := config.get("stages", row.stages)) != 1:
+        raise ValueError(
+            f"stages is {stages!r}, and each stage runs between two noisy states at a resolution "
+            "of its own, not from data to noise. For one stage alone, use RectifiedFlow()."
+        )
+    parameters = {key: config.get(key, default) for key, default in row.defaults.items()}
+    for key, value in parameters.items():
+        if not _is_within(value, 0, sys.float_info.max):
+            raise _bad_field(key, value, "a finite number that is not negative")
+    return row.process(**{key: float(value) for key, value in parameters.items()})
+
+
+def _build_table(config: Config, row: TableClass, class_name: str) -> Discrete:
+    fields = {key: config.get(key, default) for key, default in row.defaults.items()}
+    table = Discrete(_betas(fields, row.beta_schedules, class_name))
+
+    if (scale := fields.get("snr_shift_scale", 1)) != 1:
+        if not _is_within(scale, sys.float_info.min, sys.float_info.max):
+            raise _bad_field("snr_shift_scale", scale, "a positive, finite number")
+        # The SNR, which is ᾱ/(1 - ᾱ), is divided by the scale.
+        before = table.alphas_cumprod
+        table = Discrete.from_alphas_cumprod(before / (before + float(scale) * (1 - before)))
+
+    if _flag(fields, "rescale_betas_zero_snr"):
+        # √ᾱ is mapped affinely, so that its first entry stays and its last becomes 0.
+        signal = np.sqrt(table.alphas_cumprod)
+        if signal[0] == signal[-1]:
+            raise ValueError(
+                "rescale_betas_zero_snr keeps the first ᾱ and sends the last to 0, but here they "
+                "are equal. Turn it off, or use at least two steps with positive betas."
+            )
+        after = table.alphas_cumprod[0] * ((signal - signal[-1]) / (signal[0] - signal[-1])) ** 2
+        # diffusers sets the end to 2⁻²⁴ even above the entry before it, but ᾱ cannot rise.
+        after[-1] = min(row.rescaled_end, after[-2])
+        table = Discrete.from_alphas_cumprod(after)
+    return table
+
+
+def _betas(fields: Config, beta_schedules: tuple[str, ...], class_name: str) -> Table:
+    if fields.get("trained_betas") is not None:
+        return _trained_betas(from_torch(fields["trained_betas"]))
+
+    steps = fields["num_train_timesteps"]
+    if not (_is_within(steps, 1, MAX_ENTRIES) and steps == int(steps)):
+        raise _bad_field("num_train_timesteps", steps, f"a whole number from 1 to {MAX_ENTRIES:,}")
+    shape = fields.get("beta_schedule", beta_schedules[0])
+    if shape not in beta_schedules:
+        choices = ", ".join(beta_schedules)
+        raise _bad_field("beta_schedule", shape, f"one that {class_name} has: {choices}")
+    if shape in ALPHA_BAR_CURVES:
+        alpha_bar = ALPHA_BAR_CURVES[shape](np.arange(int(steps) + 1) / int(steps))
+        return np.minimum(1 - alpha_bar[1:] / alpha_bar[:-1], classes.MAX_CURVE_BETA)
+    start, end = (_beta(name, fields[name]) for name in ("beta_start", "beta_end"))
+    return BETA_RAMPS[shape](start, end, int(steps))
+
+
+def _trained_betas(values: Any) -> Table:
+    betas = values.tolist() if isinstance(values, np.ndarray | jax.Array) else values
+    if not (isinstance(betas, list | tuple) and 1 <= len(betas) <= MAX_ENTRIES):
+        raise _bad_field("trained_betas", betas, f"null, or a list of 1 to {MAX_ENTRIES:,} numbers")
+    return np.array([_beta(f"trained_betas[{k}]", beta) for k, beta in enumerate(betas)])
+
+
+def _beta(field: str, value: Any) -> float:
+    if not _is_within(value, 0, 1):
+        raise _bad_field(field, value, "a number from 0 to 1")
+    return float(value)
+
+
+def _flag(config: Config, field: str) -> bool:
+    value = config.get(field)
+    if value not in (None, False, True):
+        raise _bad_field(field, value, "true or false")
+    return bool(value)
+
+
+def _is_within(value: Any, low: float, high: float) -> bool:
+    """Whether the value is a number from `low` to `high`."""
+    # float comes first because the check against Real is slow over a long table.
+    return isinstance(value, (float, Real)) and not isinstance(value, bool) and low <= value <= high
+
+
+def _bad_field(field: str, value: object, wanted: str) -> ValueError:
+    return ValueError(f"{field} is {reprlib.repr(value)}, but must be {wanted}.")
 
 
 def find_config(path: Path) -> Path:
@@ -228,6 +292,7 @@ def find_config(path: Path) -> Path:
 
 
 def read_config(path: Path) -> Config:
+    """The JSON object in a file."""
     with path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
@@ -254,7 +319,7 @@ def read_config(path: Path) -> Config:
 
 
 @contextlib.contextmanager
-def naming_the_file(path: Path) -> Iterator[None]:
+def _naming_the_file(path: Path) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
