@@ -16,13 +16,13 @@ from ._laws.moments import Moments as Moments
 from ._schedules.base import Schedule as Schedule
 from ._schedules.diffusers_config import from_diffusers as from_diffusers
 from ._schedules.discrete import Discrete as Discrete
-from ._schedules.from_alpha_sigma import FromAlphaSigma as FromAlphaSigma
-from ._schedules.from_beta import FromBeta as FromBeta
-from ._schedules.from_signal import FromAlphaBar as FromAlphaBar
-from ._schedules.from_signal import FromLogSNR as FromLogSNR
 from ._schedules.processes import EDM as EDM
 from ._schedules.processes import VE as VE
 from ._schedules.processes import Cosine as Cosine
+from ._schedules.processes import FromAlphaBar as FromAlphaBar
+from ._schedules.processes import FromAlphaSigma as FromAlphaSigma
+from ._schedules.processes import FromBeta as FromBeta
+from ._schedules.processes import FromLogSNR as FromLogSNR
 from ._schedules.processes import Linear as Linear
 from ._schedules.processes import RectifiedFlow as RectifiedFlow
 from ._schedules.processes import ScaledLinear as ScaledLinear

@@ -1,7 +1,23 @@
-"""The base of all schedules."""
+"""`Schedule`, which is all that the rest of the package knows of a process.
+
+The process dx = -½β(t)x dt + g(t) dw has the marginal N(αx₀, σ²), where
+
+    γ = ½∫β,    α = e^-γ,    (σ²)′ = g² - βσ².
+
+From s to t it multiplies x by A = α_t/α_s, and adds noise of variance σ_t² - A²σ_s².
+
+`Schedule` is the interface. Each method checks its times, and then evaluates a formula of the same
+name in compiled code. The formulas belong to `Explicit`, from which `Linear`, `Discrete` and the
+like inherit. Any other schedule holds a user's code: it is a subclass, or a `FromBeta` or the like.
+On the way into compiled code, `as_of_now` replaces it by an `Explicit` one that derives every
+formula from a snapshot of that code. So its laws cannot disagree with each other.
+
+A subclass's own `gamma`, `sigma` and `beta` hide the checked methods of those names, and may take
+only one time. So outside compiled code, the package calls `Schedule.gamma(schedule, t)` and so on.
+"""
 
 import dataclasses
-from collections.abc import Callable
+from types import DynamicClassAttribute
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -11,22 +27,36 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._core.affine import AffineMap
-from .._core.compiling import compiled
+from .._core.compiling import compiled, is_tracing, numpy_promotion
 from .._core.formatting import format_call
-from .._core.inputs import Numbers, as_finite, as_real, first_index, float_dtype, is_traced
+from .._core.inputs import (
+    Numbers,
+    as_finite,
+    as_real,
+    as_scalar,
+    first_index,
+    float_dtype,
+    is_traced,
+)
 from .._core.numerics import bisect, differentiated_as, epsilon, nan_unless, safe_sqrt
+from . import user_functions
 from .quadrature import with_lost_digits
+from .user_functions import UNBATCH, GammaFormulas, GammaSigmaFormulas, not_negative, snapshot
 
 # A time this far past t_max, relatively, is taken for t_max with a rounding error.
 OVERSHOOT = 4 * float(np.finfo(np.float32).eps)
 _ROUNDING = 1e-5  # How far a user's float32 formula may stray, relatively.
-UNBATCH = (
-    "Use a batch under jax.vmap, as in jax.vmap(lambda schedule: ...)(batch), or take one "
-    "schedule with jax.tree.map(lambda leaf: leaf[0], batch)."
-)
+_OPERATIONS = 8  # How many roundings a formula for γ or σ² is taken to have.
+# In roundings of t, how far before an infinite β to read a limit. There a user's β is finite.
+_JUST_BEFORE = 128
 
-# What becomes of a subclass that a user writes. It needs other schedules, so subclass.py adds it.
-USER_SUBCLASS_HOOKS: list[Callable[[type], None]] = []
+# What a user's subclass may define, beside `t_max`. It may not replace what follows from those.
+_DEFINING = ("gamma", "sigma", "beta")
+_DERIVED = (
+    *("alpha", "alpha_bar", "variance", "diffusion", "log_snr", "integrating_factor", "rates"),
+    *("gamma_between", "time_at", "map_to", "map_between", "velocity_weights"),
+    "preserves_variance",
+)
 
 
 class Schedule(eqx.Module):
@@ -38,27 +68,30 @@ class Schedule(eqx.Module):
     precision of their times. A time out of range raises `ValueError`, or gives NaN if traced.
 
     To make your own, define `t_max` and `gamma(t)`, and `sigma(t)` unless α² + σ² = 1. All else is
-    derived from those, and cannot be overridden.
+    derived from those, and cannot be overridden. Called directly, they run just as you wrote them.
 
     Attributes:
         t_max: The last time, a scalar.
-        preserves_variance: Whether its class has g² = β, so that α² + σ² = 1.
     """
 
     t_max: eqx.AbstractVar[Any]
-    preserves_variance: ClassVar[bool] = False
 
     # Lets `jax.jit` take a bound method; hashing the arrays would fail.
     __hash__ = object.__hash__
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if not cls.__module__.startswith("vpsde_jax."):
-            for hook in USER_SUBCLASS_HOOKS:
-                hook(cls)
+        ours = next(base for base in cls.__mro__ if base.__module__.startswith("vpsde_jax."))
+        for name in _DERIVED if ours is Schedule else _DERIVED + _DEFINING:
+            if getattr(cls, name) is not getattr(ours, name):
+                raise TypeError(
+                    f"{cls.__name__} defines {name}, which could disagree with the rest of the "
+                    "schedule. Subclass Schedule itself, and define only t_max, gamma(t) = -log α "
+                    "and, unless α² + σ² = 1, sigma(t). Or use FromAlphaSigma."
+                )
 
     def __check_init__(self) -> None:
-        self._check()
+        self._require_valid()
 
     def beta(self, t: Numbers) -> Float[Array, "..."]:
         """The rate β(t), which is twice the slope of γ.
@@ -102,6 +135,8 @@ class Schedule(eqx.Module):
         Returns:
             α, shaped like `t`.
         """
+        if self._defines("gamma") and is_tracing():
+            return jnp.exp(-self._own_gamma(t))
         return self._evaluate("_alpha", t)
 
     def alpha_bar(self, t: Numbers) -> Float[Array, "..."]:
@@ -113,6 +148,8 @@ class Schedule(eqx.Module):
         Returns:
             ᾱ, shaped like `t`.
         """
+        if self._defines("gamma") and is_tracing():
+            return jnp.exp(-2 * self._own_gamma(t))
         return self._evaluate("_alpha_bar", t)
 
     def sigma(self, t: Numbers) -> Float[Array, "..."]:
@@ -193,22 +230,6 @@ class Schedule(eqx.Module):
             )
         return t
 
-    # What the rest of the package asks of a schedule. `:meta private:` keeps one out of the manual.
-
-    def map_to(self, t: Numbers) -> AffineMap:
-        """The map from x₀ to x(t).
-
-        :meta private:
-        """
-        return self._evaluate("_map_to", t)
-
-    def map_between(self, s: Numbers, t: Numbers) -> AffineMap:
-        """The map from x(s) to x(t), for s ≤ t.
-
-        :meta private:
-        """
-        return self._evaluate("_map_between", s, t)
-
     def rates(self, t: Numbers) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
         """The two rates of the SDE.
 
@@ -244,33 +265,33 @@ class Schedule(eqx.Module):
         return None
 
     @property
+    def preserves_variance(self) -> bool:
+        """Whether its class has g² = β, so that α² + σ² = 1."""
+        return not self._defines("sigma")
+
+    # What the rest of the package asks of a schedule. `:meta private:` keeps one out of the manual.
+
+    def map_to(self, t: Numbers) -> AffineMap:
+        """The map from x₀ to x(t).
+
+        :meta private:
+        """
+        return self._evaluate("_map_to", t)
+
+    def map_between(self, s: Numbers, t: Numbers) -> AffineMap:
+        """The map from x(s) to x(t), for s ≤ t.
+
+        :meta private:
+        """
+        return self._evaluate("_map_between", s, t)
+
+    @property
     def smooth(self) -> bool:
         """Whether β and g are known to have no jump.
 
         :meta private:
         """
         return False
-
-    @property
-    def _batch_shape(self) -> tuple[int, ...]:
-        """The axes that vmap has put before the parameters' own."""
-        return getattr(self.t_max, "shape", ())
-
-    def admissible(self) -> Bool[Any, ""]:
-        """Whether the parameters make sense. Traced ones that do not give NaN.
-
-        :meta private:
-        """
-        return True
-
-    def in_precision(self, dtype: Any) -> Self:
-        """The same schedule with its parameters in `dtype`.
-
-        :meta private:
-        """
-        return jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, self
-        )
 
     def checked_times(self, t: Numbers, name: str, dtype: Any) -> Float[Any, "..."]:
         """`t` as an array, refusing a concrete time outside [0, t_max].
@@ -295,11 +316,99 @@ class Schedule(eqx.Module):
         dtype = float_dtype(*times)
         return _evaluate(self, formula, *(self.checked_times(t, "t", dtype) for t in times))
 
-    def _check(self) -> None:
-        """Raise if concrete parameters do not make a schedule."""
+    def _covers(self, t: Array) -> Bool[Array, "..."]:
+        return (t >= 0) & (t <= self.t_max * (1 + OVERSHOOT))
 
-    # The formulas, on times that are checked and of one shape. A schedule gives the first four,
-    # and any other that it can compute more accurately.
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        """The axes that vmap has put before the parameters' own."""
+        return getattr(self.t_max, "shape", ())
+
+    # How a user's code becomes formulas.
+
+    def as_of_now(self) -> "Explicit":
+        """The schedule that `compiled` uses in place of this one, checked on the coarse mesh.
+
+        :meta private:
+        """
+        explicit = self._explicit()
+        sound = user_functions.is_sound(explicit)
+        if is_traced(sound):
+            # No time is in range if t_max is NaN, so every formula then gives NaN.
+            t_max = nan_unless(sound, jnp.asarray(explicit.t_max))
+            return eqx.tree_at(lambda schedule: schedule.t_max, explicit, t_max)
+        if not sound:
+            self._require_valid()
+            raise ValueError(f"{self} is too rough to follow in {float_dtype()}. Use float64.")
+        return explicit
+
+    def _require_valid(self) -> None:
+        """Raise if concrete parameters do not make a schedule."""
+        if not is_traced(self.t_max) and not as_scalar(self.t_max, "t_max") > 0:
+            raise ValueError(f"t_max must be positive, not {self.t_max:g}.")
+        # A function that closes over traced float32 values may not run in float64 at all, so the
+        # first snapshot is in the caller's precision.
+        if is_traced(self) or is_traced(self._explicit()):
+            return
+        # Leaving the caller's trace lets a schedule that is made inside jit be checked too.
+        with jax.core.eval_context(), jax.enable_x64(True):
+            user_functions.require_sound(self._explicit(), repr(self))
+
+    def _explicit(self) -> Any:
+        """An `Explicit` schedule with `UserFormulas`, from the user's code as it is now."""
+        name = type(self).__name__
+        try:
+            functions = {"signal": snapshot(self.gamma, name)}
+            for method in filter(self._defines, ("sigma", "beta")):
+                functions[method] = snapshot(getattr(self, method), name)
+        except RecursionError:  # An inherited method was called, and it needs these snapshots.
+            raise TypeError(
+                f"{name} must define gamma(t) = -log α. Its methods may call each other and alpha, "
+                "but nothing else that is derived from them. To give β alone, use FromBeta."
+            ) from None
+        kind = ByGamma if self.preserves_variance else ByGammaAndSigma
+        return kind(as_scalar(self.t_max, "t_max"), functions, as_real(self.knots, "knots", float))
+
+    def _defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Schedule, method)
+
+    def _own_gamma(self, t: Numbers) -> Array:
+        """A subclass's γ with no snapshot. Its σ may call `alpha` while a snapshot is traced."""
+        with numpy_promotion():
+            times = jnp.asarray(self.checked_times(t, "t", float_dtype(t)))
+            gamma = jnp.vectorize(lambda time: jnp.reshape(self.gamma(time), ()))(times)
+            return nan_unless(self._covers(times), gamma.astype(times.dtype))
+
+    def __repr__(self) -> str:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        # A subclass may also hold a network or a function, which would swamp a message.
+        numbers = {name: value for name, value in fields.items() if eqx.is_array_like(value)}
+        return format_call(type(self).__name__, **numbers)
+
+
+class Explicit(Schedule):
+    """A schedule that has its formulas, and no live code of a user's.
+
+    A formula takes times that are checked and of one shape. A subclass gives the first four, and
+    any other that it can compute more accurately.
+    """
+
+    preserves_variance: ClassVar[bool] = False
+    # `compiled` asks a class for this method. The descriptor makes it absent here.
+    as_of_now = DynamicClassAttribute()  # type: ignore[assignment]
+
+    def _require_valid(self) -> None:
+        """There is no user's code to check."""
+
+    def _admissible(self) -> Bool[Any, ""]:
+        """Whether the parameters make sense. Traced ones that do not give NaN."""
+        return self.t_max > 0
+
+    def _in_precision(self, dtype: Any) -> Self:
+        """The same schedule with its parameters in `dtype`."""
+        return jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, dtype) if eqx.is_inexact_array(leaf) else leaf, self
+        )
 
     def _beta(self, t: Array) -> Array:
         raise NotImplementedError
@@ -324,11 +433,11 @@ class Schedule(eqx.Module):
 
     def _gamma_between(self, s: Array, t: Array) -> Array:
         start, end = self._gamma(jnp.stack([s, t]))
-        # ∞ - ∞, once no signal is left: nothing more is lost only if no time passes.
+        # Once no signal is left, this is ∞ - ∞. It counts as 0 if s = t, and otherwise as ∞.
         estimate = jnp.where(jnp.isinf(start), jnp.where(s == t, 0, start), end - start)
         if self.preserves_variance:
-            estimate = _not_negative(estimate, 1 + end)
-        rounding = self._gamma_rounding(t) + 8 * epsilon(t) * jnp.abs(end)
+            estimate = not_negative(estimate, _ROUNDING * (1 + end))
+        rounding = self._gamma_rounding(t) + _OPERATIONS * epsilon(t) * jnp.abs(end)
         return with_lost_digits(estimate, rounding, lambda u: self._beta(u) / 2, s, t)
 
     def _gamma_rounding(self, t: Array) -> float:
@@ -340,18 +449,19 @@ class Schedule(eqx.Module):
             return jnp.exp(2 * (self._gamma(u) - self._gamma(t))) * self._diffusion_squared(u)
 
         start, end = self._variance(jnp.stack([s, t]))
-        estimate = _not_negative(end - jnp.exp(-2 * self._gamma_between(s, t)) * start, end)
+        surviving = jnp.exp(-2 * self._gamma_between(s, t)) * start
+        estimate = not_negative(end - surviving, _ROUNDING * end)
         # A σ that is the root of a difference has an absolute error too.
-        rounding = 8 * epsilon(t) * (end + self._alpha_bar(t))
+        rounding = _OPERATIONS * epsilon(t) * (end + self._alpha_bar(t))
         return with_lost_digits(estimate, rounding, surviving_noise, s, t)
 
     def _velocity_weights(self, t: Array) -> tuple[Array, Array]:
         # Where β is infinite, α′ is the limit of ∞·0 from just before.
-        t = jnp.where(jnp.isinf(self._beta(t)), t * (1 - 128 * epsilon(t)), t)
+        t = jnp.where(jnp.isinf(self._beta(t)), t * (1 - _JUST_BEFORE * epsilon(t)), t)
         return -self._beta(t) * self._alpha(t) / 2, self._sigma_slope(t)
 
     def _sigma_slope(self, t: Array) -> Array:
-        return jax.jvp(self._sigma, (t,), (jnp.ones_like(t),))[1]
+        return user_functions.with_slope(self._sigma, t)[1]
 
     def _diffusion(self, t: Array) -> Array:
         return safe_sqrt(self._diffusion_squared(t))
@@ -372,14 +482,8 @@ class Schedule(eqx.Module):
         law = AffineMap.of_decay(self._gamma_between(s, t), self._variance_between(s, t))
         return law.each(lambda value: nan_unless(s <= t, value))
 
-    def __repr__(self) -> str:
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        # A subclass may also hold a network or a function, which would swamp a message.
-        numbers = {name: value for name, value in fields.items() if eqx.is_array_like(value)}
-        return format_call(type(self).__name__, **numbers)
 
-
-class VariancePreserving(Schedule):
+class VariancePreserving(Explicit):
     """The case g² = β, in which α² + σ² = 1. A schedule gives `_beta` and `_gamma`."""
 
     preserves_variance: ClassVar[bool] = True
@@ -399,6 +503,14 @@ class VariancePreserving(Schedule):
 
     def _velocity_weights(self, t: Array) -> tuple[Array, Array]:
         return -self._sigma(t), self._alpha(t)
+
+
+class ByGamma(GammaFormulas, VariancePreserving):
+    """What a user's γ, ᾱ or log-SNR becomes in compiled code."""
+
+
+class ByGammaAndSigma(GammaSigmaFormulas, Explicit):
+    """What a user's γ or α, with a σ, becomes in compiled code."""
 
 
 def as_schedule(schedule: Any) -> Schedule:
@@ -431,7 +543,7 @@ def as_variance_preserving(schedule: Any, who: str) -> Schedule:
 
 def as_save_times(schedule: Schedule, ts: Numbers, dtype: Any, name: str = "ts") -> Any:
     """A sorted, non-empty vector of times in the schedule's range."""
-    # Equinox takes longer to bind a method than this one takes to run.
+    # Called through the class, since Equinox takes longer to bind this method than it takes to run.
     times = Schedule.checked_times(as_schedule(schedule), ts, name, dtype)
     if times.ndim != 1 or times.size == 0:
         raise ValueError(
@@ -451,13 +563,13 @@ def as_save_times(schedule: Schedule, ts: Numbers, dtype: Any, name: str = "ts")
 
 
 @compiled
-def _evaluate(schedule: Schedule, formula: str, *times: Array) -> Any:
+def _evaluate(schedule: Explicit, formula: str, *times: Array) -> Any:
     """A formula in the precision of its times, and NaN where they or the parameters are bad."""
     dtype = times[0].dtype
-    schedule, times = schedule.in_precision(dtype), tuple(jnp.broadcast_arrays(*times))
-    valid = schedule.admissible()
+    schedule, times = schedule._in_precision(dtype), tuple(jnp.broadcast_arrays(*times))
+    valid = schedule._admissible()
     for t in times:
-        valid = valid & (t >= 0) & (t <= schedule.t_max * (1 + OVERSHOOT))
+        valid = valid & schedule._covers(t)
     inside = (differentiated_as(t, jnp.minimum(t, schedule.t_max)) for t in times)
     values = getattr(schedule, formula)(*inside)
     return jax.tree.map(lambda value: nan_unless(valid, value.astype(dtype)), values)
@@ -478,8 +590,3 @@ def _time_at(schedule: Schedule, target: Float[Array, "*n"]) -> Float[Array, "*n
     highest, lowest = schedule.log_snr(jnp.stack([jnp.zeros_like(t), t_max]))
     slack = _ROUNDING * (1 + jnp.abs(jnp.nan_to_num(target, posinf=0, neginf=0)))
     return nan_unless((target <= highest + slack) & (target >= lowest - slack), t)
-
-
-def _not_negative(x: Array, scale: Array) -> Array:
-    """0 in place of a rounding error below it, and NaN for anything lower."""
-    return nan_unless(x >= -_ROUNDING * scale, jnp.where(x < 0, 0, x))

@@ -266,7 +266,8 @@ def _flag(config: Config, field: str) -> bool:
 def _is_within(value: Any, low: float, high: float) -> bool:
     """Whether the value is a number from `low` to `high`."""
     # float comes first because the check against Real is slow over a long table.
-    return isinstance(value, (float, Real)) and not isinstance(value, bool) and low <= value <= high
+    is_number = isinstance(value, (float, Real)) and not isinstance(value, bool)
+    return is_number and low <= value <= high
 
 
 def _bad_field(field: str, value: object, wanted: str) -> ValueError:

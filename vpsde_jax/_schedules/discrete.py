@@ -1,4 +1,9 @@
-"""A DDPM table as a schedule."""
+"""A DDPM table as a schedule.
+
+DDPM's step k multiplies ᾱ by 1 - β_k, so it raises γ by the decay -½ log(1 - β_k). Spreading that
+evenly from t = k/N to (k + 1)/N makes γ piecewise linear and β piecewise constant. The SDE then has
+exactly the table's marginals at the table's times.
+"""
 
 from typing import Any
 
@@ -13,7 +18,7 @@ from .._core.inputs import Numbers, as_finite, first_index, is_traced
 from .._core.numerics import differentiated_as, epsilon
 from .base import VariancePreserving
 
-MAX_ENTRIES = 1_000_000
+MAX_ENTRIES = 1_000_000  # In float32, the times of such a table are still 8 roundings apart.
 
 
 class Discrete(VariancePreserving):
@@ -84,7 +89,7 @@ class Discrete(VariancePreserving):
     def _batch_shape(self) -> tuple[int, ...]:
         return self.decays.shape[:-1]
 
-    def admissible(self) -> Bool[Any, ""]:
+    def _admissible(self) -> Bool[Any, ""]:
         return jnp.all(self.decays >= 0)
 
     def _beta(self, t: Array) -> Array:
@@ -94,6 +99,7 @@ class Discrete(VariancePreserving):
         return self._gamma_between(jnp.zeros_like(t), t)
 
     def _gamma_between(self, s: Array, t: Array) -> Array:
+        # This is the rest of s's entry, the whole entries between, and the start of t's entry.
         start, end = self._position(s), self._position(t)
         last = self._entry(jnp.ceil(end) - 1)
         first = jnp.minimum(self._entry(jnp.floor(start)), last)
@@ -131,7 +137,7 @@ class Discrete(VariancePreserving):
 
 
 def with_decays(decays: Float[Any, " entries"]) -> Discrete:
-    """A table from each entry's rise in γ. Its betas could round to 1, and lose a small ᾱ."""
+    """A table from each entry's rise in γ. Going through betas would round those near 1 to 1."""
     return eqx.tree_at(lambda table: table.decays, Discrete(np.zeros(len(decays))), decays)
 
 

@@ -1,4 +1,8 @@
-"""Gauss rules, and a mesh of panels on which they integrate a schedule's functions."""
+"""Gauss rules, and a mesh of panels on which they integrate a schedule's functions.
+
+A rule with n nodes gives ∫f ≈ width·Σ weightᵢ·f(nodeᵢ). Gauss-Legendre's is exact for polynomials
+of degree 2n - 1. Gauss-Lobatto's spends two nodes on the ends, and is exact to degree 2n - 3.
+"""
 
 from collections.abc import Callable
 
@@ -9,6 +13,11 @@ from numpy.polynomial import legendre
 
 Rule = tuple[Float[np.ndarray, " nodes"], Float[np.ndarray, " nodes"]]
 Integrand = Callable[[Float[Array, "..."]], Float[Array, "..."]]
+
+PANELS = 1024  # A limit on work.
+# How often the first and the last panel are halved. Floats are dense near 0, but in float32 the
+# last halving is only four roundings from 1.
+_HALVINGS_AT_START, _HALVINGS_AT_END = 30, 12
 
 
 def gauss(count: int) -> Rule:
@@ -24,10 +33,11 @@ def lobatto(count: int) -> Rule:
     return (nodes + 1) / 2, 1 / (count * (count - 1) * polynomial(nodes) ** 2)
 
 
-def graded_mesh(panels: int = 1024) -> Float[np.ndarray, " edges"]:
+def graded_mesh(panels: int = PANELS) -> Float[np.ndarray, " edges"]:
     """Equal panels on [0, 1], halved again and again toward the ends, where β may be steep."""
-    halvings = 2.0 ** -np.arange(1, 31) / panels
-    return np.sort(np.concatenate([np.linspace(0, 1, panels + 1), halvings, 1 - halvings[:12]]))
+    near_start = 2.0 ** -np.arange(1, _HALVINGS_AT_START + 1) / panels
+    near_end = 1 - near_start[:_HALVINGS_AT_END]
+    return np.sort(np.concatenate([np.linspace(0, 1, panels + 1), near_start, near_end]))
 
 
 def integrate(
