@@ -1,4 +1,4 @@
-"""Record the tables that diffusers builds and the noise that it adds, for tests/test_diffusers.py.
+"""Record the tables that diffusers builds and the noise that it adds, for tests/schedules.
 
 Needs torch and diffusers, and scipy and torchsde for two of the classes:
 

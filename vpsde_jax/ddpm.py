@@ -1,4 +1,8 @@
-"""Between DDPM's products and the SDE's integrals."""
+"""Between DDPM's products and the SDE's integrals.
+
+A table has ᾱ_k = ∏(1 - β_j), and a schedule has ᾱ(t) = e^-∫β. They agree at the table's times if
+each β_k is 1 - e^-∫β over its step. The usual choice β_k = β(t_k)Δt leaves a gap of order 1/N.
+"""
 
 import dataclasses
 from typing import Literal
@@ -83,14 +87,12 @@ def discretize(
         times = _times(schedule, as_count(steps, "steps", MAX_ENTRIES))
     if rule not in ("exact", "riemann"):
         raise ValueError(f'rule must be "exact" or "riemann", not {rule!r}.')
+    # Under either rule, the first entry also takes any noise that is there at t = 0.
     with jax.enable_x64(True):
         if rule == "exact":
-            # The first entry also takes any noise that is there at t = 0.
-            decays = np.append(
-                schedule.gamma(times[0]), schedule.gamma_between(times[:-1], times[1:])
-            )
-            return with_decays(decays)
-        betas = np.asarray(schedule.beta(times)) * np.diff(times, prepend=0)
+            decays = schedule.gamma_between(times[:-1], times[1:])
+            return with_decays(np.append(Schedule.gamma(schedule, times[0]), decays))
+        betas = np.asarray(schedule.rates(times)[0]) * np.diff(times, prepend=0)
         if not (betas < 1).all():
             raise ValueError(
                 f"The Riemann rule gives β = {betas.max():.4g} at index {betas.argmax()}, and a "
@@ -114,9 +116,9 @@ def gap(discrete: Discrete, continuous: Schedule) -> Gap:
     if not isinstance(discrete, Discrete):
         raise ValueError(f"gap takes a Discrete first and its continuous limit second: {discrete}.")
     times = _times(as_variance_preserving(continuous, "The gap from a table"), len(discrete.times))
-    with jax.enable_x64(True):
+    with jax.enable_x64(True):  # Each is log ᾱ.
         table = -2 * np.asarray(discrete.gamma(discrete.times))
-        limit = -2 * np.asarray(continuous.gamma(times))
+        limit = -2 * np.asarray(Schedule.gamma(continuous, times))
 
     def largest(
         ours: Float[np.ndarray, " n"], exact: Float[np.ndarray, " n"], scale: np.ndarray

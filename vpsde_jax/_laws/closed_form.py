@@ -1,6 +1,13 @@
-"""Independent normals.
+"""The exact laws of the process from a point, each of which is a `Gaussian`.
 
-The exact laws of the process.
+From s to t the process is the map x ↦ Ax + N(0, V), with A = α_t/α_s and V = σ_t² - A²σ_s².
+
+    marginal         x(t) given x₀             N(α_t x₀, σ_t²)
+    transition       x(t) given x(s)           N(A x_s, V)
+    bridge           x(s) given x₀ and x(t)    The map reversed by Bayes' rule, from s's marginal
+    autocovariance   Cov(x(s), x(t))           A σ_s²
+
+Each function checks its input and lines up the shapes, and then calls a compiled one.
 """
 
 from typing import Any
@@ -79,7 +86,7 @@ class Gaussian(eqx.Module):
         return format_call("Gaussian", mean=self.mean, variance=self.variance)
 
 
-def image(law: AffineMap, x: Array) -> Gaussian:
+def _image(law: AffineMap, x: Array) -> Gaussian:
     """Where the map takes the point `x`."""
     mean = law.mean(x)
     return Gaussian(mean, jnp.broadcast_to(law.variance, mean.shape))
@@ -87,7 +94,7 @@ def image(law: AffineMap, x: Array) -> Gaussian:
 
 def images(laws: AffineMap, x: Array) -> Gaussian:
     """Where each of several maps takes `x`, shaped `(maps, *x.shape)`."""
-    return image(laws.each(lambda field: field.reshape(-1, *[1] * x.ndim)), x)
+    return _image(laws.each(lambda field: field.reshape(-1, *[1] * x.ndim)), x)
 
 
 def as_shape(shape: int | tuple[int, ...]) -> tuple[int, ...]:
@@ -191,18 +198,18 @@ def marginals(schedule: Schedule, x0: Float[Any, "..."], ts: Float[Any, " times"
 
 @compiled
 def _marginal(schedule: Schedule, x0: Array, t: Array) -> Gaussian:
-    return image(schedule.map_to(t), x0)
+    return _image(schedule.map_to(t), x0)
 
 
 @compiled
 def _transition(schedule: Schedule, x_s: Array, s: Array, t: Array) -> Gaussian:
-    return image(schedule.map_between(s, t), x_s)
+    return _image(schedule.map_between(s, t), x_s)
 
 
 @compiled
 def _bridge(schedule: Schedule, x0: Array, x_t: Array, s: Array, t: Array) -> Gaussian:
     prior = schedule.map_to(s)
-    return image(schedule.map_between(s, t).reversed(prior.mean(x0), prior.variance), x_t)
+    return _image(schedule.map_between(s, t).reversed(prior.mean(x0), prior.variance), x_t)
 
 
 @compiled
@@ -216,9 +223,9 @@ def _paired(schedule: Schedule, states: dict[str, Any], times: dict[str, Any]) -
     dtype = float_dtype(*states.values(), *times.values())
     xs = [as_state(x, name, dtype) for name, x in states.items()]
     ts = [as_schedule(schedule).checked_times(t, name, dtype) for name, t in times.items()]
-    shape = max(
-        (x.shape for x in xs if x.ndim), default=max((t.shape for t in ts), key=len), key=len
-    )
+    # The result is shaped like the states or, if those are single numbers, like the times.
+    shaped = [x for x in xs if x.ndim] or ts
+    shape = max((array.shape for array in shaped), key=len)
     states_fit = all(x.shape in ((), shape) for x in xs)
     times_fit = all(
         t.ndim <= len(shape) and all(n in (1, m) for n, m in zip(t.shape, shape, strict=False))

@@ -1,4 +1,17 @@
-"""The components of a mixture, which one a point came from, and what follows from that."""
+"""A mixture's density, score and ideal denoiser.
+
+Let x₀ come from component k, N(μₖ, Cₖ), with probability wₖ, and let x = αx₀ + σε. Then x is a
+mixture too, with means αμₖ and covariances Σₖ = α²Cₖ + σ²I. Given k, all is Gaussian, and follows
+from one vector, which the code calls the pull:
+
+    pullₖ = Σₖ⁻¹(x - αμₖ),    score = -pullₖ,    E[x₀] = μₖ + αCₖ·pullₖ,    E[ε] = σ·pullₖ.
+
+The mixture's own values are the averages of those over p(k | x) ∝ wₖ·N(x; αμₖ, Σₖ). Nothing is
+divided by α or σ, so they hold at both ends of time.
+
+`_average_over_components` computes every such average. It takes one component at a time, with a
+running log-sum-exp, so its memory for each point does not grow with the number of components.
+"""
 
 import functools
 import math
@@ -17,8 +30,8 @@ from .._schedules.base import Schedule
 # XLA:CPU cannot vectorise a short trailing axis, so a short vector is held as a list of its
 # coordinates. A long one is a list of one array.
 Vector = list[Float[Array, "..."]]
-_SHORT = 4
-_NUMBERS_AT_ONCE = 2**22
+_SHORT = 4  # A limit on work: a product with a matrix is written out as d² terms.
+_NUMBERS_AT_ONCE = 2**22  # A limit on memory, where each point has matrices of its own.
 
 
 class Components(NamedTuple):

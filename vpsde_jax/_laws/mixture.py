@@ -1,4 +1,4 @@
-"""`Mixture`, and the checks on its parameters."""
+"""`Mixture`, and the checks on its parameters. Its mathematics is in `components.py`."""
 
 from typing import Any
 
@@ -17,6 +17,9 @@ from .._schedules.base import Schedule, as_schedule
 from . import components
 from .closed_form import as_shape
 from .components import Components
+
+# A covariance may be this asymmetric, relative to its size, if it was computed in float32.
+_ASYMMETRY = 1e-5
 
 
 class Mixture(eqx.Module):
@@ -224,9 +227,10 @@ def _require_positive_definite(covariances: Float[np.ndarray, "k d d"]) -> None:
     asymmetry = np.abs(covariances - covariances.swapaxes(1, 2)).max(axis=(1, 2))
     eigenvalues = np.linalg.eigvalsh(covariances)
     # Cholesky's factorisation fails where a correlation rounds to ±1.
-    scales = np.sqrt(np.abs(np.diagonal(covariances, axis1=1, axis2=2)) + 1e-300)
-    slack = np.linalg.eigvalsh(covariances / scales[:, None] / scales[..., None])[:, 0]
-    bad = (slack <= 4 * np.finfo(float_dtype()).eps) | (asymmetry > 1e-5 * eigenvalues[:, -1])
+    scales = np.sqrt(np.abs(np.diagonal(covariances, axis1=1, axis2=2)) + np.finfo(float).tiny)
+    correlations = covariances / scales[:, None] / scales[..., None]
+    singular = np.linalg.eigvalsh(correlations)[:, 0] <= 4 * np.finfo(float_dtype()).eps
+    bad = singular | (asymmetry > _ASYMMETRY * eigenvalues[:, -1])
     if bad.any():
         (k,) = first_index(bad)
         raise ValueError(

@@ -1,4 +1,11 @@
-"""Means and variances of samples, which merge."""
+"""Means and variances of samples, which can be gathered in batches.
+
+Each batch keeps its count n, its mean m and its centred sum of squares S. Two batches merge by
+
+    m = m₁ + (m₂ - m₁)·n₂/n,    S = S₁ + S₂ + (m₂ - m₁)²·n₁n₂/n,    where n = n₁ + n₂.
+
+Unlike Σx² - n·m², this never subtracts two large numbers.
+"""
 
 import dataclasses
 
@@ -47,7 +54,7 @@ class Moments:
 
     @property
     def variance(self) -> Float[np.ndarray, "*shape"]:
-        """The unbiased estimate, with count - 1 below. NaN for one path."""
+        """The unbiased estimate, which divides by count - 1. It is NaN for one sample."""
         return self.squares / (self.count - 1 or np.nan)
 
     def merge(self, other: "Moments") -> "Moments":

@@ -1,6 +1,7 @@
-"""Grids of times: the usual spacings, and the checks on a user's own.
+"""Times on a schedule: grids to step along, and the default times at which to look.
 
-The times at which to look at a schedule when the user names none.
+A grid is evenly spaced in t, in √t, in the log-SNR, or in (σ/α)^(1/ρ) as in Karras et al. (2022).
+Wherever the package takes `steps`, that is either such a grid or a count of equal steps.
 """
 
 from typing import Any, Literal, get_args
@@ -20,6 +21,14 @@ StepsLike = int | Numbers
 
 # From Karras, Aittala, Aila and Laine (2022): σ/α at the last level before the data, and ρ.
 LEAST_NOISE, KARRAS_POWER = 0.002, 7
+
+# The default times are those at which this many Euler steps, the usual default, stay accurate.
+_STEPS = 1000
+# The biases that count as accurate. Each is well within a verdict's default tolerance of 0.05σ.
+_VARIANCE_BIAS = 0.055  # Relative, and so half as much in the std.
+_MEAN_BIAS = 0.04  # In σ, for x₀ = 1.
+# The two middle times, by the noise's share σ²/(α² + σ²) relative to its share at the last time.
+_NOISE_SHARES = np.array([0.1, 0.92])
 
 
 @on_host
@@ -82,7 +91,7 @@ def _spaced(
     if spacing == "quadratic":
         return np.linspace(start**0.5, end**0.5, steps + 1) ** 2
     with jax.enable_x64(True):
-        if schedule.sigma(start) > 0:
+        if schedule.log_snr(start) < np.inf:
             return _by_noise(schedule, start, end, steps, spacing, rho)
         if steps == 1:
             return np.array([start, end])
@@ -105,6 +114,7 @@ def as_steps(schedule: Schedule, steps: StepsLike, ts: Float[Any, " n"], dtype: 
 
 
 def is_grid(steps: Any) -> bool:
+    """Whether `steps` holds times, and not a count."""
     return isinstance(steps, list | tuple) or getattr(steps, "ndim", 0) > 0
 
 
@@ -117,23 +127,26 @@ def times_up_to(steps: Any, end: float) -> Float[np.ndarray, " nodes"]:
 
 
 def _first_noisy_time(schedule: Schedule, start: float, end: float) -> float:
+    """Where spacing by the noise begins, if there is no noise at `start`."""
     if schedule.entries is not None and start < 1 / schedule.entries < end:
         return 1 / schedule.entries
-    # A short range may never get as far as the usual level.
+    # A short range may never reach the usual σ/α, and then begins at a tenth of its last one.
     least = min(LEAST_NOISE, np.exp(-float(schedule.log_snr(end)) / 2) / 10)
     return float(schedule.time_at(-2 * np.log(least))) if least else end
 
 
 def _by_noise(
     schedule: Schedule, start: float, end: float, steps: int, spacing: str, rho: float
-) -> np.ndarray:
+) -> Float[np.ndarray, " steps+1"]:
+    """Times that are evenly spaced in the log-SNR, or in (σ/α)^(1/ρ)."""
     highest, lowest = log_snrs = np.asarray(schedule.log_snr([start, end]))
     if not np.isfinite(log_snrs).all() or highest == lowest:
         raise ValueError(
             f"The log-SNR of {schedule} goes from {highest:g} at t = {start:g} to {lowest:g} at "
             f"t = {end:g}, so {spacing} times cannot be spaced by it. Choose other ends."
         )
-    # A step that spans a pause in the noising never shrinks, so each pause gets a step of its own.
+    # While the log-SNR stands still, no count of steps would put a time there. So each such pause
+    # gets a step of its own, if there are enough steps.
     pauses = _edges_of_pauses(schedule, start, end)
     pauses = pauses if len(pauses) < steps else pauses[:0]
     steps -= len(pauses)
@@ -151,11 +164,6 @@ def _edges_of_pauses(schedule: Schedule, start: float, end: float) -> Float[np.n
     knots = np.unique(knots[(start < knots) & (knots < end)])
     paused = np.diff(schedule.log_snr(np.concatenate([[start], knots, [end]]))) == 0
     return knots[paused[1:] != paused[:-1]]
-
-
-_STEPS = 1000
-_VARIANCE_BIAS = 0.055  # About half of what the default tolerance allows.
-_MEAN_BIAS = 0.04  # In σ, for x₀ = 1.
 
 
 @on_host
@@ -187,9 +195,10 @@ def default_times(schedule: Schedule) -> Float[np.ndarray, " times"]:
     hundredths = np.arange(_STEPS // 100, _STEPS + 1, _STEPS // 100)
     accurate = hundredths[((bias <= _VARIANCE_BIAS) & (mean_bias <= _MEAN_BIAS))[hundredths]]
     finite = hundredths[np.isfinite(beta + diffusion_squared)[hundredths]]
+    # If no time is accurate, settle for those with finite rates, and failing that for all.
     candidates = next((c for c in (accurate, finite) if c.size), hundredths)
     levels = noise_share[candidates]
-    middle = [np.abs(levels - level).argmin() for level in np.array([0.1, 0.92]) * levels[-1]]
+    middle = [np.abs(levels - level).argmin() for level in _NOISE_SHARES * levels[-1]]
     return grid[np.unique(candidates[[0, *middle, -1]])]
 
 
@@ -202,7 +211,7 @@ def usable_end(schedule: Schedule) -> float:
 
 def infinite_rate_error(schedule: Schedule, t: float, who: str, or_else: str = "") -> ValueError:
     """The refusal to step to or from a time at which β or g is infinite."""
-    rate = "β" if np.isinf(schedule.beta(t)) else "g"
+    rate = "β" if np.isinf(schedule.rates(t)[0]) else "g"
     return ValueError(
         f"{type(schedule).__name__}'s {rate}(t) is infinite at t = {t:g}, so {who} cannot step "
         f"there. Stay at t = {default_times(schedule)[-1]:g} or earlier{or_else}."
