@@ -51,6 +51,8 @@ def test_times_pair_with_leading_axes():
     for shape in [(2,), (2, 3), (1, 3)]:
         with pytest.raises(ValueError, match="do not pair"):
             vp.marginal(LINEAR, np.ones(shape), t)
+    with pytest.raises(ValueError, match="do not pair"):
+        vp.bridge(LINEAR, np.ones(2), np.ones(3), 0.2, 0.5)
     with pytest.raises(ValueError, match="after"):
         vp.transition(LINEAR, 1.0, 0.5, 0.2)
     assert np.isnan(jax.jit(vp.transition)(LINEAR, 1.0, 0.5, 0.2).mean)
@@ -73,15 +75,25 @@ def test_time_zero_is_a_point_mass(key):
     assert vp.bridge(LINEAR, 2.0, 2.0, 0.0, 0.0).mean == 2
 
 
-@pytest.mark.parametrize("x0", [1, np.arange(3), jnp.ones(2, jnp.bfloat16), np.float16(1)])
-def test_narrow_states_are_widened(x0, key):
-    assert vp.marginal(LINEAR, x0, 0.5).mean.dtype == np.float32
-    assert vp.simulate(LINEAR, x0, [1.0], key=key, paths=2, steps=20).dtype == np.float32
+def dtypes_from(x0, key):
+    """Of a law, of many paths and of one. Tracing is enough to find them."""
+
+    def results():
+        return (
+            vp.marginal(LINEAR, x0, 0.5).variance,
+            vp.simulate(LINEAR, x0, [1.0], key=key, paths=2, steps=20),
+            vp.solve_path(LINEAR, x0, [1.0], key=key, steps=20),
+        )
+
+    return {result.dtype for result in jax.eval_shape(results)}
 
 
-def test_the_state_sets_the_precision(x64, key):
-    for dtype in (np.float32, np.float64):
-        x0 = np.ones(2, dtype)
-        assert vp.marginal(LINEAR, x0, 0.5).variance.dtype == dtype
-        assert vp.simulate(LINEAR, x0, [1.0], key=key, paths=2, steps=20).dtype == dtype
-        assert vp.solve_path(LINEAR, x0, [1.0], key=key, steps=20).dtype == dtype
+def test_narrow_states_are_widened(key):
+    for x0 in (1, np.arange(2), jnp.ones(2, jnp.bfloat16), np.float16(1)):
+        assert vp.marginal(LINEAR, x0, 0.5).mean.dtype == np.float32
+    assert dtypes_from(np.ones(2, np.float16), key) == {np.dtype("f4")}
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_state_sets_the_precision(dtype, x64, key):
+    assert dtypes_from(np.ones(2, dtype), key) == {np.dtype(dtype)}

@@ -1,227 +1,225 @@
-"""A direct call sees a user's function as it is now, and an unchanged one is not compiled again."""
+"""Schedules from a user's functions.
 
-import gc
-import weakref
-from functools import partial
+Functions that differ only in their numbers share their compiled code, so most cases here are
+members of three families.
+"""
 
-import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracles
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
+from oracles import DDPM_BETAS
 
 import vpsde_jax as vp
 
-LINEAR = vp.Linear()
+
+def rate(base=1.0, slope=0.0, step=0.0, at=0.3, until=2.0, power=1.0, knots=()):
+    """β is a power law, plus a step that lasts from `at` to `until`."""
+    return vp.FromBeta(
+        lambda t: base + slope * t**power + jnp.where((t >= at) & (t < until), step, 0.0),
+        knots=knots,
+    )
 
 
-def variance(high, t=0.3):
-    return -np.expm1(-0.1 * t - (high - 0.1) * t**2 / 2)
+def signal(start=1.0, fall=0.5, power=1.0, bend=0.0, step=0.0, at=0.3, hidden=0.0):
+    """ᾱ is a curve, plus a step at `at` and a slope that its derivative does not show."""
+
+    def alpha_bar(t):
+        unseen = jnp.where(t > at, step, 0.0) + hidden * jax.lax.stop_gradient(t)
+        return start - fall * t**power + bend * t**2 + unseen
+
+    return vp.FromAlphaBar(alpha_bar)
 
 
-class Settings:
-    high = 20.0
-
-    def beta(self, t):
-        return 0.1 + (self.high - 0.1) * t
-
-    def alpha_bar(self, t):
-        return jnp.exp(-0.1 * t - (self.high - 0.1) * t**2 / 2)
-
-    def log_snr(self, t):
-        return -jnp.log(jnp.expm1(0.1 * t + (self.high - 0.1) * t**2 / 2))
+def pair(fall=0.0, rise=1.0, bend=0.0, alpha_step=0.0, sigma_step=0.0, power=1.0):
+    """α is a line and σ is a power of a parabola, each with a step at 0.3."""
+    return vp.FromAlphaSigma(
+        lambda t: 1 - fall * t + jnp.where(t > 0.3, alpha_step, 0.0),
+        lambda t: (rise * t + bend * t**2) ** power + jnp.where(t > 0.3, sigma_step, 0.0),
+    )
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"),
-    [(vp.FromBeta, "beta"), (vp.FromAlphaBar, "alpha_bar"), (vp.FromLogSNR, "log_snr")],
+    ("build", "integral"),
+    [
+        (
+            lambda: vp.FromBeta(lambda t: 2 + jnp.sin(40 * t)),
+            lambda t: 2 * t + np.sin(20 * t) ** 2 / 20,
+        ),
+        (lambda: rate(0.0, 1.0, power=0.5), lambda t: t**1.5 / 1.5),
+        (lambda: rate(step=4.0, knots=[0.3]), lambda t: np.maximum(t, 5 * t - 1.2)),
+    ],
 )
-def test_a_schedule_sees_a_changed_value(kind, name, compilations):
-    settings = Settings()
-    schedule = kind(getattr(settings, name))
-
-    def variances(schedule):
-        scheme = vp.scheme_marginal(schedule, 1.0, [0.3], steps=3, solver=vp.Exact())
-        return [schedule.variance(0.3), scheme.variance[0]]
-
-    assert_allclose(variances(schedule), variance(20), 1e-5)
-    compiled = len(compilations)
-    settings.high = 10.0
-    assert_allclose(variances(kind(getattr(settings, name))), 0.3784, 1e-4)
-    assert_allclose(variances(schedule), variance(10), 1e-5)
-    assert len(compilations) == compiled
-    assert_allclose(jax.jit(lambda t: schedule.variance(t))(0.3), variance(10), 1e-5)
+def test_from_beta_integrates(build, integral, x64):
+    times = np.array([0, 1e-5, 0.2999, 0.3, 0.30001, 0.77, 1])
+    assert_allclose(build().gamma(times), integral(times) / 2, 1e-10)
 
 
-def test_changes_in_an_array_a_branch_and_a_loop_are_seen():
-    values, options = np.array([1.0, 1.0]), {"double": False, "add": 0.0}
+def test_a_knot_may_be_a_rounding_away_and_has_a_gradient():
+    assert_array_equal(rate(step=1.0, at=float(np.float32(0.3)), knots=[0.3]).knots, [0.3])
+    slope = jax.jit(jax.grad(lambda at: rate(step=4.0, at=at, knots=[at]).gamma_between(0.2, 0.4)))
+    assert_allclose(slope(0.3), -2, 1e-4)
+
+
+def test_from_alpha_bar_recovers_beta_and_small_variances():
+    def alpha_bar(t):
+        return (jnp.cos(jnp.pi / 2 * (t + 0.008) / 1.008) / np.cos(np.pi / 2 * 0.008 / 1.008)) ** 2
+
+    schedule, times = vp.FromAlphaBar(alpha_bar), np.float32([0, 1e-7, 1e-4, 0.01, 0.5, 0.9, 1])
+    expected = [oracles.closed_form("Cosine", t) for t in times[1:-1]]
+    assert_allclose(
+        np.array(schedule.beta(times))[1:], [*(e["beta"] for e in expected), np.inf], 2e-5
+    )
+    assert_allclose(schedule.variance(times), [0, *(e["variance"] for e in expected), 1], 2e-5)
+
+
+def test_from_log_snr_handles_infinite_and_finite_ends():
+    def cosine(start):
+        return vp.FromLogSNR(lambda t: -2 * jnp.log(jnp.tan(jnp.pi / 2 * (t + start * (1 - t)))))
+
+    times = [0, 0.3, 1]
+    assert_allclose(cosine(0.0).alpha(times), [1, np.cos(0.15 * np.pi), 0], 1e-6)
+    assert_allclose(cosine(0.0).beta(times), [0, np.pi * np.tan(0.15 * np.pi), np.inf], 1e-5, 1e-9)
+    assert_allclose(cosine(0.5).alpha(times)[0], 0.5**0.5, 1e-6)
+
+
+@pytest.mark.parametrize("power", [0.25, 0.7])
+def test_an_infinite_beta_at_zero(power):
+    schedule = signal(fall=1.0, power=power)
+    assert schedule.beta(0.0) == np.inf
+    assert_allclose([schedule.variance(0.0), schedule.variance(0.1)], [0, 0.1**power], 1e-5)
+
+
+def test_alpha_and_sigma_at_the_ends():
+    flow = pair(fall=1.0)
+    assert_array_equal(flow.rates([0.0, 1.0]), [[2, np.inf], [0, np.inf]])
+    assert_allclose(np.array(flow.velocity_weights([0.0, 1.0])), [[-1, -1], [1, 1]], 1e-4)
+    assert_allclose(pair(power=0.5).rates([0.0, 1.0])[1], 1, 1e-6)
+    assert_allclose(pair(power=0.25).rates([0.0, 1.0])[1], [np.inf, 0.5], 1e-6)
+    assert_allclose(jax.grad(pair(power=0.5).variance)(0.0), 1, 1e-6)
+
+
+def test_a_variance_preserving_process_written_by_hand():
+    def alpha(t):
+        return jnp.exp(-oracles.gamma(t))
+
+    by_hand = vp.FromAlphaSigma(alpha, lambda t: jnp.sqrt(1 - alpha(t) ** 2))
+    assert_allclose(by_hand.rates([0, 1e-9, 0.5])[1], [0.1, 0.1, 10.05], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: rate(slope=-2.0), r"β\(0\.5.*negative"),
+        (lambda: rate(slope=1.0, power=-0.5), r"β\(0\) = inf"),
+        (lambda: rate(step=np.inf, at=1.0), r"β\(1\) = inf"),
+        (lambda: rate(step=4.0), r"near t = 0\.(3|29)"),
+        (lambda: rate(step=1e-3), "a jump"),
+        (lambda: rate(step=4.0, at=601 / 2048), "a jump"),  # In the middle of a panel.
+        (lambda: rate(step=4.0, at=0.25 + 1e-7), "a jump"),  # Before the panel's first Gauss node.
+        (lambda: rate(step=1e4, at=0.4, until=0.4 + 1.5e-6), r"near t = 0\.(4|39).*spike"),
+        (lambda: jax.jit(lambda: rate(step=1e4, at=0.4, until=0.40001).t_max)(), "spike"),
+        (lambda: rate(knots=[1.5]), "knots = 1.5 is outside"),
+        (lambda: signal(fall=1.0, bend=1.0), r"rises.* 0\.5"),
+        (lambda: signal(step=1e-5), r"rises.* 0\.(3|29)"),
+        (lambda: signal(start=1 + 3e-6), r"leaves \[0, 1\] at t = 0"),
+        (lambda: signal(fall=2.0), r"leaves \[0, 1\] at t = 0\.5"),
+        (lambda: signal(step=-3e-5), r"jumps.* 0\.(3|29)"),
+        (lambda: signal(step=-3e-5, at=1e-4), "jumps"),
+        (lambda: signal(hidden=-3e-4), "wrong derivative"),
+        (lambda: pair(rise=1.2, bend=-1.0), r"log-SNR rises at t = 0\.6"),
+        (lambda: pair(sigma_step=-1e-4), r"log-SNR rises at t = 0\.(3|29)"),
+        (lambda: pair(fall=2.0), r"α is NaN.* 0\.5"),
+        (lambda: pair(rise=-1.0), "σ is NaN, negative"),
+        (lambda: pair(alpha_step=-0.1), r"α jumps.* 0\.(3|29)"),
+        (lambda: pair(sigma_step=1.0), r"σ .* jumps at t = 0\.(3|29)"),
+        (lambda: pair(fall=1.0, bend=-1.0, power=0.5), "both vanish at t = 1"),
+        (lambda: vp.FromBeta(lambda t: np.sin(t)), "jax.numpy"),
+        (lambda: vp.FromBeta(lambda t: t * jnp.ones(2)), r"one number.*shape \(2,\)"),
+        (lambda: vp.FromBeta([0.1, 0.2]), "use Discrete"),
+        (lambda: vp.FromLogSNR(jnp.negative, t_max=0), "t_max must be positive"),
+    ],
+)
+def test_refusals_name_their_cause(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_a_jump_in_a_traced_beta_gives_nan():
+    gamma = jax.jit(lambda step: rate(step=step).gamma(1.0))
+    assert_allclose([gamma(0.0), gamma(4.0), gamma(-2.0)], [0.5, np.nan, np.nan], 1e-6)
+
+
+def test_a_fault_in_a_traced_alpha_bar_gives_nan():
+    beta = jax.jit(lambda **numbers: signal(**numbers).beta(0.01))
+    sound = {"start": 1.0, "bend": 0.0, "step": 0.0, "at": 0.5}
+    assert_allclose(beta(**sound), 0.5 / 0.995, 1e-6)
+    faults = [{"step": step, "at": at} for step in (-0.1, -3e-5, 1e-3) for at in (0.0123, 0.97)]
+    for fault in [*faults, {"start": 1.001}, {"bend": 0.3}]:
+        assert np.isnan(beta(**sound | fault)), fault
+
+
+def test_a_steep_or_bent_alpha_bar_is_no_jump():
+    def gamma(t):
+        return jnp.maximum(t, 3 * t - 1) + jax.nn.sigmoid((t - 0.3003) / 1e-4)
+
+    assert_allclose(vp.FromAlphaBar(lambda t: jnp.exp(-2 * gamma(t))).beta(0.75), 6, 1e-5)
+
+
+def test_a_change_takes_effect_without_compiling_and_is_checked(compilations):
+    settings = {"high": 20.0}
 
     def beta(t):
-        rate = jnp.interp(t, np.array([0.0, 1.0]), values)
-        rate = jax.lax.fori_loop(0, 2, lambda _, rate: rate + options["add"], rate)
-        return rate + rate if options["double"] else rate
+        return 0.1 + (settings["high"] - 0.1) * t
 
     schedule = vp.FromBeta(beta)
-    assert_allclose(schedule.beta(1.0), 1)
-    values[1] = 3
-    assert_allclose(schedule.beta(1.0), 3)
-    options["double"] = True
-    assert_allclose(schedule.beta(1.0), 6)
-    options["add"] = 0.5
-    assert_allclose(schedule.beta(1.0), 8)
-
-
-def test_a_change_that_breaks_a_schedule_is_refused():
-    settings = Settings()
-    schedule = vp.FromBeta(settings.beta)
-    settings.high = -5.0
+    assert_allclose(schedule.variance(0.3), -np.expm1(-2 * oracles.gamma(0.3)), 1e-5)
+    count = len(compilations)
+    settings["high"] = 10.0
+    assert_allclose([schedule.variance(0.3), vp.FromBeta(beta).variance(0.3)], 0.3784, 1e-4)
+    assert len(compilations) == count
+    settings["high"] = -5.0
     with pytest.raises(ValueError, match="cannot be negative"):
         schedule.variance(0.001)
 
 
-@pytest.mark.parametrize("at", [0.0123, 0.5, 0.97])
-def test_a_jump_in_a_traced_alpha_bar_gives_nan(at):
-    @jax.jit
-    def alpha_bar(size):
-        bent = vp.FromAlphaBar(lambda t: (1 - t + jnp.minimum(t, 0.3) / 2 - size * (t > at)) ** 2)
-        return bent.alpha_bar(0.01)
-
-    assert_allclose(alpha_bar(0.0), 0.995**2, 1e-6)
-    assert np.isnan([alpha_bar(0.1), alpha_bar(1e-3), alpha_bar(-1e-3)]).all()
+def test_a_function_that_overflows_in_float32_is_refused_there():
+    schedule = rate(base=1e38, slope=3e38)
+    with pytest.raises(ValueError, match="Use float64"):
+        schedule.beta(0.1)
 
 
-def test_a_score_sees_its_trained_parameters(key, compilations):
-    # With a score of -cx the flow multiplies x by e^((1 - c)γ).
-    parameters, x = {"c": np.float32([1.0])}, np.ones((4, 1), np.float32)
+class Power(eqx.Module):
+    scale: float
 
-    def run():
-        def score(x, t):
-            return -jax.nn.relu(parameters["c"]) * x
-
-        return vp.reverse.flow(LINEAR, score, x, 0.2, 0.0)
-
-    assert_allclose(run(), 1, 1e-5)
-    compiled = len(compilations)
-    parameters["c"] = np.float32([3.0])
-    assert_allclose(run(), np.exp(-2 * 0.209), 1e-4)
-    for c in (0.5, 2.0):
-        ends = vp.reverse.flow(LINEAR, lambda x, t, c=c: -c * x, x, 0.2, 0.0)
-        assert_allclose(ends, np.exp((1 - c) * 0.209), 1e-4)
-    assert len(compilations) == compiled + 1
+    def __call__(self, t):
+        return self.scale * t**2
 
 
-def test_callbacks_that_look_alike_are_told_apart():
-    def run(function):
-        def score(x, t):
-            return jax.pure_callback(function, x, x, vmap_method="expand_dims")
-
-        return vp.reverse.flow(LINEAR, score, np.ones((1, 1)), 0.2, 0.0)[0, 0]
-
-    assert_allclose([run(lambda x: -x), run(lambda x: 0 * x)], [1, np.exp(0.209)], 1e-5)
+def test_a_function_may_be_a_pytree_with_parameters():
+    gradient = jax.jit(jax.grad(lambda schedule: schedule.gamma(0.6)))(vp.FromBeta(Power(3.0)))
+    assert_allclose(gradient.fn.scale, 0.6**3 / 6, 1e-5)
 
 
-def test_a_function_and_its_weights_are_not_kept():
-    def run():
-        weights = jnp.ones(3)
-        vp.reverse.flow(LINEAR, lambda x, t: -weights * x, np.ones((2, 3)), 0.2, 0.0, steps=2)
-        return weakref.ref(weights)
+def test_a_network_may_be_an_argument_of_jit(key):
+    def beta(key):
+        network = eqx.nn.MLP("scalar", "scalar", 8, 1, jnp.tanh, jax.nn.softplus, key=key)
+        return jax.jit(lambda schedule: schedule.beta(np.ones(3)))(vp.FromBeta(network))
 
-    references = [run() for _ in range(3)]
-    gc.collect()
-    assert [reference() for reference in references] == [None] * 3
+    assert jax.eval_shape(beta, key).shape == (3,)
 
 
-def test_a_custom_derivative_is_seen_as_it_is_now(compilations):
-    def with_slope(rate):
-        function = jax.custom_jvp(lambda t: jnp.exp(-3 * t))
-        function.defjvp(lambda t, dot: (function(*t), -rate * function(*t) * dot[0]))
-        return vp.FromAlphaBar(function)
-
-    with pytest.raises(ValueError, match="wrong derivative"):
-        with_slope(3.1)
-    assert_allclose(with_slope(3.0).beta(0.5), 3, 1e-6)
-    compiled = len(compilations)
-    with_slope(3.0).beta(0.5)
-    assert len(compilations) == compiled
-
-
-def test_a_score_s_custom_gradient_is_seen_as_it_is_now():
-    def slope(share):
-        identity = jax.custom_vjp(lambda x: x)
-        identity.defvjp(lambda x: (x, None), lambda _, cotangent: (share * cotangent,))
-        flow = partial(vp.reverse.flow, LINEAR, lambda x, t: -identity(x), solver=diffrax.Euler())
-        return jax.grad(lambda x: flow(x, 0.2, 0.0).sum())(jnp.ones(1))[0]
-
-    assert_allclose([slope(1.0), slope(0.0)], [1, np.exp(0.209)], 0.01)
-
-
-def tanh_with_slope(kind, settings):
-    """tanh, whose rule gives it the slope that `settings` holds when JAX asks."""
-    if kind == "vjp":
-        function = jax.custom_vjp(jnp.tanh)
-        function.defvjp(lambda x: (function(x), None), lambda _, dy: (settings["slope"] * dy,))
-    elif kind == "root":
-        return lambda x: jax.lax.custom_root(
-            lambda y: y - x, x, lambda *_: jnp.tanh(x), lambda _, dy: settings["slope"] * dy
-        )
-    else:
-        function = jax.custom_jvp(jax.nn.relu if kind == "relu" else jnp.tanh)
-        function.defjvps(lambda dx, *_: settings["slope"] * dx)
-    return function
-
-
-def slope_of_flow(function):
-    def end(x):
-        score = lambda x, t: -function(x)  # noqa: E731
-        return vp.reverse.flow(LINEAR, score, x, 0.5, 0.1, steps=20).sum()
-
-    return jax.grad(end)(jnp.ones((1, 1)))[0, 0]
-
-
-@pytest.mark.parametrize("kind", ["jvp", "vjp", "relu", "root"])
-def test_a_rule_given_to_a_function_of_jax_is_seen(kind, compilations):
-    # If the score's slope is -c, the flow's is e^((1 - c)Δγ), and Δγ = 1.214.
-    settings = {"slope": 1.0}
-    function = tanh_with_slope(kind, settings)
-    assert_allclose(slope_of_flow(function), 1, 1e-5)
-    settings["slope"] = 0.0
-    assert_allclose(slope_of_flow(function), np.exp(1.214), 0.01)
-    compiled = len(compilations)
-    assert_allclose(slope_of_flow(tanh_with_slope(kind, settings)), np.exp(1.214), 0.01)
-    # Newer versions of JAX make a root an operation that cannot be compared.
-    assert len(compilations) == compiled or kind == "root"
-
-
-def test_a_compilation_does_not_follow_the_rule_that_it_was_made_with():
-    settings = {"slope": 2.0}
-    function = tanh_with_slope("vjp", settings)
-    vp.reverse.flow(LINEAR, lambda x, t: -function(x), jnp.ones((1, 1)), 0.5, 0.1, steps=20)
-    settings["slope"] = 0.0
-    assert_allclose(slope_of_flow(tanh_with_slope("vjp", {"slope": 2.0})), np.exp(-1.214), 0.01)
-
-
-def test_a_batching_rule_is_seen(compilations):
-    def end(rate):
-        score = jax.custom_batching.custom_vmap(lambda x, t: -x)
-        score.def_vmap(lambda size, batched, x, t: (-rate * x, batched[0]))
-        return vp.reverse.flow(LINEAR, score, np.ones((2, 1)), 0.5, 0.1, steps=20)[0, 0]
-
-    assert_allclose([end(1.0), end(0.0)], [1, np.exp(1.214)], 0.01)
-    compiled = len(compilations)
-    end(0.0)
-    assert len(compilations) == compiled
-
-
-def test_a_rule_that_a_rule_calls_is_seen():
-    def slope_of_beta(slope):
-        inner = tanh_with_slope("jvp", {"slope": slope})
-        # Its derivative is tanh t, so with ᾱ = exp(-log cosh t) that is β.
-        log_cosh = jax.custom_jvp(lambda t: jnp.log(jnp.cosh(t)))
-        log_cosh.defjvp(lambda t, dt: (log_cosh(*t), inner(*t) * dt[0]))
-        return jax.grad(vp.FromAlphaBar(lambda t: jnp.exp(-log_cosh(t))).beta)(0.5)
-
-    assert_allclose([slope_of_beta(1.0), slope_of_beta(3.0)], [1, 3], 1e-4)
+def test_the_same_arrays_serve_both_precisions():
+    nodes, values, ts = np.array([0, 0.5, 1]), np.array([0.1, 5, 20]), np.array([0.25, 1])
+    table, curve = vp.Discrete(DDPM_BETAS), vp.FromBeta(lambda t: jnp.interp(t, nodes, values))
+    capturing = jax.jit(lambda: (table.gamma(ts), curve.gamma(ts)))
+    capturing()
+    with jax.enable_x64(True):
+        assert_allclose(table.gamma(ts)[1], -np.log1p(-DDPM_BETAS).sum() / 2, 1e-13)
+        assert_allclose(curve.gamma(ts)[1], (5.1 + 25) / 8, 1e-13)
 
 
 def test_a_function_of_traced_values_is_not_run_in_float64():
