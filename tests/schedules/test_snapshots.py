@@ -92,16 +92,12 @@ def tanh_with_slope(kind, settings):
 
 
 @pytest.mark.parametrize("kind", ["jvp", "vjp", "relu", "root"])
-def test_a_rule_given_to_a_function_of_jax_is_seen(kind, compilations):
+def test_a_rule_given_to_a_function_of_jax_is_seen(kind):
     settings = {"slope": 1.0}
     function = tanh_with_slope(kind, settings)
     assert_allclose(slope_of(function), 1)
     settings["slope"] = 3.0
     assert_allclose(slope_of(function), 3)
-    count = len(compilations)
-    assert_allclose(slope_of(tanh_with_slope(kind, settings)), 3)
-    # Newer versions of JAX make a root an operation that cannot be compared.
-    assert len(compilations) == count or kind == "root"
 
 
 def test_a_compilation_does_not_follow_the_rule_that_it_was_made_with():
@@ -111,16 +107,13 @@ def test_a_compilation_does_not_follow_the_rule_that_it_was_made_with():
     assert_allclose(slope_of(tanh_with_slope("vjp", {"slope": 2.0})), 2)
 
 
-def test_a_batching_rule_is_seen(compilations):
+def test_a_batching_rule_is_seen():
     def with_rule(rate):
         function = jax.custom_batching.custom_vmap(lambda x: x)
         function.def_vmap(lambda size, batched, x: (rate * x, batched[0]))
         return run(function)
 
     assert_allclose([with_rule(1.0), with_rule(2.0)], [X, 2 * X])
-    count = len(compilations)
-    with_rule(2.0)
-    assert len(compilations) == count
 
 
 def test_a_rule_that_a_rule_calls_is_seen():

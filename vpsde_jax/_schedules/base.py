@@ -135,6 +135,7 @@ class Schedule(eqx.Module):
         Returns:
             α, shaped like `t`.
         """
+        # A subclass's `sigma` may call this while it is traced, so there it cannot need `sigma`.
         if self._defines("gamma") and is_tracing():
             return jnp.exp(-self._own_gamma(t))
         return self._evaluate("_alpha", t)
@@ -373,7 +374,7 @@ class Schedule(eqx.Module):
         return getattr(type(self), method) is not getattr(Schedule, method)
 
     def _own_gamma(self, t: Numbers) -> Array:
-        """A subclass's γ with no snapshot. Its σ may call `alpha` while a snapshot is traced."""
+        """A subclass's γ at checked times, without tracing its other methods."""
         with numpy_promotion():
             times = jnp.asarray(self.checked_times(t, "t", float_dtype(t)))
             gamma = jnp.vectorize(lambda time: jnp.reshape(self.gamma(time), ()))(times)
