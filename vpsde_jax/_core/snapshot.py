@@ -1,15 +1,14 @@
 """A user's function as it is now: its operations, and the numbers that they read.
 
 `jit` knows a function by its identity. So it misses a global that has changed, and compiles again
-for every fresh lambda. A snapshot is traced anew for each call, and is known by its operations.
+for every fresh lambda. A snapshot is traced anew for each call. Its numbers become arguments, and
+its operations are compared with those of earlier snapshots, by `_describe`.
 
-A jaxpr as a value that is equal for equal programs.
-
-A custom rule is a Python function that JAX calls later, so it is known by what it does when traced.
+What cannot be compared equals nothing, so it is compiled again and is never out of date. That holds
+for a user's own derivative or batching rule, which is Python code that JAX runs only later.
 """
 
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -21,9 +20,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from .compiling import UserCode, is_tracing
+from .compiling import UserCode
 
-_KEPT = 64  # Programs. It is more than any function keeps compilations of.
+_KEPT = 64  # How many programs are remembered. No function keeps as many compilations of them.
+_OUR_FOLDER, _JAX_FOLDER = str(Path(__file__).parents[1]), str(Path(jax.__file__).parent)
+_CALLS_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+
+# A function under `jit` gives the same jaxpr each time, and JAX takes its rules to be unchanged.
+# So a jaxpr is described once, and equals itself whatever rules it holds.
+_described: weakref.WeakKeyDictionary[core.Jaxpr, Hashable] = weakref.WeakKeyDictionary()
 
 
 class Snapshot(UserCode):
@@ -34,12 +39,13 @@ class Snapshot(UserCode):
 
     @classmethod
     def of(cls, function: Callable[..., jax.Array], *examples: Any) -> "Snapshot":
-        """`function` returns one array."""
+        """Trace `function`, which returns one array, on arguments like `examples`."""
         traced = _trace(function, examples)
         jaxpr = traced.jaxpr
         variables, constants = list(jaxpr.constvars), list(map(_own_copy, traced.consts))
 
         def as_variable(atom: Any) -> Any:
+            """A float that is written in the program becomes one of its constants."""
             if not hasattr(atom, "val") or atom.aval.dtype.kind != "f":
                 return atom
             variables.append(core.Var(atom.aval))
@@ -63,16 +69,14 @@ class Snapshot(UserCode):
 
 def fingerprint(function: Callable[..., Any], *examples: Any) -> Hashable:
     """A value that changes whenever the function's operations or numbers do."""
-    return describe(_trace(function, examples))
+    return _describe(_trace(function, examples))
 
 
 def _shared(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """Any earlier jaxpr with the same operations, so that its compilations serve."""
-    operations = describe(jaxpr)
-    slot = _slot_for(operations)
-    # A caller's grad or vmap would run the earlier one's rules, which may have changed since.
-    if not slot or (is_tracing() and describe(slot[0].replace()) != operations):
-        slot[:] = [jaxpr]
+    slot = _slot_for(_describe(jaxpr))
+    if not slot:
+        slot.append(jaxpr)
     return slot[0]
 
 
@@ -91,27 +95,18 @@ def _own_copy(constant: Any) -> Any:
     return constant if isinstance(constant, jax.Array) else np.array(constant)
 
 
-_OUR_FOLDER, _JAX_FOLDER = str(Path(__file__).parents[1]), str(Path(jax.__file__).parent)
-_MOST_BATCHED = 4  # A limit on work: a batching rule is traced for each subset of its arguments.
-
-# Where each rule that is being traced was written, from the outermost.
-Rules = tuple[Hashable, ...]
-
-# `jit` and the loops reuse a function's jaxpr, and with it what its rules first did.
-_described: weakref.WeakKeyDictionary[core.Jaxpr, dict[Rules, Hashable]]
-_described = weakref.WeakKeyDictionary()
-
-
-def describe(part: Any, within: Rules = ()) -> Hashable:
-    """A jaxpr, or any parameter of an operation. What cannot be compared equals nothing."""
-    if isinstance(part, core.ClosedJaxpr):
-        return _describe_once(part.jaxpr, within), describe(list(part.consts))
-    if isinstance(part, core.Jaxpr):
-        return _describe_once(part, within)
+def _describe(part: Any) -> Hashable:
+    """A jaxpr, or any parameter of an operation, as a value that is equal for equal programs."""
+    if isinstance(part, core.ClosedJaxpr | core.Jaxpr):
+        # Newer versions of JAX have one class for both.
+        jaxpr: Any = getattr(part, "jaxpr", part)
+        if jaxpr not in _described:
+            _described[jaxpr] = _describe_operations(jaxpr)
+        return _described[jaxpr], _describe(list(getattr(part, "consts", ())))
     if isinstance(part, dict):
         part = list(part.items())
     if isinstance(part, tuple | list):
-        return tuple(describe(item, within) for item in part)
+        return tuple(map(_describe, part))
     if isinstance(part, jax.core.Tracer):
         return object()
     if isinstance(part, jax.Array) and jnp.issubdtype(part.dtype, jax.dtypes.prng_key):
@@ -122,14 +117,8 @@ def describe(part: Any, within: Rules = ()) -> Hashable:
     return part if isinstance(part, Hashable) else object()
 
 
-def _describe_once(jaxpr: core.Jaxpr, within: Rules) -> Hashable:
-    known = _described.setdefault(jaxpr, {})
-    if within not in known:
-        known[within] = _describe_operations(jaxpr, within)
-    return known[within]
-
-
-def _describe_operations(jaxpr: core.Jaxpr, within: Rules) -> Hashable:
+def _describe_operations(jaxpr: core.Jaxpr) -> Hashable:
+    """Variables are numbered in the order in which they are defined, since their names differ."""
     numbers: dict[core.Var, int] = {}
 
     def define(variables: Any) -> Hashable:
@@ -139,91 +128,37 @@ def _describe_operations(jaxpr: core.Jaxpr, within: Rules) -> Hashable:
 
     def read(atoms: Any) -> Hashable:
         return tuple(
-            describe(np.asarray(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
+            _describe(np.asarray(atom.val)) if isinstance(atom, core.Literal) else numbers[atom]
             for atom in atoms
         )
 
     inputs = define([*jaxpr.constvars, *jaxpr.invars])
     operations = tuple(
-        (eqn.primitive, read(eqn.invars), _describe_call(eqn, within), define(eqn.outvars))
+        (eqn.primitive, read(eqn.invars), _describe_parameters(eqn), define(eqn.outvars))
         for eqn in jaxpr.eqns
     )
     return inputs, operations, read(jaxpr.outvars)
 
 
-def _describe_call(equation: Any, within: Rules) -> Hashable:
-    name, parameters = equation.primitive.name, equation.params
-    if name not in _TRANSFORMATIONS:
-        return describe(parameters, within)
-    body = next(value for value in parameters.values() if isinstance(value, core.ClosedJaxpr))
-    parts = (body.jaxpr, parameters.get("jvp_jaxpr_fun", parameters.get("bwd", body.jaxpr)))
-    sources = tuple(part.debug_info.func_src_info for part in parts)
-    # Most rules call their own function. Any other that they call shapes a higher derivative.
-    if sources in within or (name == "custom_jvp_call" and _is_fixed(body.jaxpr, sources[1])):
-        return describe(body, within), sources
-    return describe(body, within), _describe_rule(equation, body.jaxpr, (*within, sources))
+def _describe_parameters(equation: core.JaxprEqn) -> Hashable:
+    if equation.primitive.name not in _CALLS_WITH_RULES:
+        return _describe(equation.params)
+    if equation.primitive.name == "custom_jvp_call":
+        body, rule = equation.params["call_jaxpr"], equation.params["jvp_jaxpr_fun"]
+        sources = (body.jaxpr.debug_info.func_src_info, rule.debug_info.func_src_info)
+        if _is_fixed(body.jaxpr, *sources):
+            return _describe(body), sources
+    return object()
 
 
-def _is_fixed(body: core.Jaxpr, rule_source: str) -> bool:
-    """Whether the rule is ours or an activation's. Tracing those would slow a network's calls."""
-    function_name, _, place = body.debug_info.func_src_info.partition(" at ")
-    has_rule = isinstance(getattr(jax.nn, function_name, None), jax.custom_jvp)
-    # If a user gives `relu` another rule, the body is a call with its first.
-    wrapped = any(eqn.primitive.name in _TRANSFORMATIONS for eqn in body.eqns)
-    return _OUR_FOLDER in rule_source or (has_rule and _JAX_FOLDER in place and not wrapped)
-
-
-def _describe_rule(equation: Any, like: core.Jaxpr, within: Rules) -> Hashable:
-    """What the operation's rule does now."""
-    name, parameters = equation.primitive.name, equation.params
-    variables = [core.Var(atom.aval) for atom in equation.invars]
-    results = [core.Var(atom.aval) for atom in equation.outvars]
-    call = equation.replace(invars=variables, outvars=results)
-    alone = like.replace(constvars=[], invars=variables, outvars=results, eqns=[call])
-
-    def traced(moving: tuple[int, ...]) -> Hashable:
-        def transformed(*inputs: Any) -> Any:
-            def function(*moved: Any) -> Any:
-                arguments = dict(enumerate(inputs)) | dict(zip(moving, moved, strict=True))
-                return jax.core.eval_jaxpr(alone, (), *arguments.values())
-
-            return _TRANSFORMATIONS[name](function, tuple(inputs[i] for i in moving))
-
-        try:
-            jaxpr = jax.make_jaxpr(transformed)(*(atom.aval for atom in variables))
-        except Exception:  # A rule may refuse. It will refuse again when it matters.
-            return None
-        return describe(jaxpr, within)
-
-    if "vmap" not in name:
-        free = range(parameters["num_consts"], len(variables))
-        return traced(tuple(i for i in free if _is_inexact(variables[i].aval)))
-    free = range(parameters["in_tree"].children()[0].num_leaves, len(variables))
-    if len(free) > _MOST_BATCHED:
-        return object()
-    subsets = (itertools.combinations(free, size + 1) for size in range(len(free)))
-    return tuple(map(traced, itertools.chain(*subsets)))
-
-
-def _push_forward(function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-    return jax.jvp(function, inputs, inputs)
-
-
-def _pull_back(function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-    outputs, transposed = jax.vjp(lambda *x: list(filter(_is_inexact, function(*x))), *inputs)
-    return outputs, transposed(outputs)
-
-
-def _batch(function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-    return jax.vmap(function)(*(jax.lax.broadcast(x, (2,)) for x in inputs))
-
-
-def _is_inexact(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.inexact)
-
-
-_TRANSFORMATIONS = {
-    "custom_jvp_call": _push_forward,
-    "custom_vjp_call": _pull_back,
-    "custom_vmap_call": _batch,
-}
+def _is_fixed(body: core.Jaxpr, function_source: str, rule_source: str) -> bool:
+    """Whether a derivative rule is ours or JAX's. A source is "NAME at FILE:LINE"."""
+    name, _, place = function_source.lstrip("_").partition(" at ")
+    if _OUR_FOLDER in rule_source or rule_source.startswith(f"_{name}_jvp at {_JAX_FOLDER}"):
+        return True
+    # JAX gives `relu` and `logit` their rules by `defjvps`, which hides where a rule was written.
+    # If a user gives one of them another rule, the body is a call that has the first.
+    if _JAX_FOLDER not in place or any(e.primitive.name in _CALLS_WITH_RULES for e in body.eqns):
+        return False
+    function = getattr(jax.nn, name, None) or getattr(jax.scipy.special, name, None)
+    return isinstance(function, jax.custom_jvp)
