@@ -1,6 +1,7 @@
 """Samples in a .npy or .npz file, read a few paths at a time and never unpickled.
 
-Say what a file is when it cannot be read, and how to get its numbers out. Nothing is loaded.
+A file that cannot be read may be of another well-known format. `naming_other_formats` tells that
+from its first bytes, and says how to export its numbers.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -21,61 +22,63 @@ from .memory import require_host_memory
 
 
 class SampleFile:
-    """An .npz file holds them as `samples` or as its only array besides `ts` and `x0`."""
+    """An array of shape `(paths, ...)` on disk.
+
+    In an .npz file it is the member `samples`, or else the only one besides `ts`, `x0` and `run`.
+    """
 
     def __init__(self, path: Path):
         self.path = path
+        self._members: dict[str, str] = {}  # Of an .npz file, by the names of their arrays.
         self._member: str | None = None
-        with naming_other_formats(path, reads_arrays=True), self._explained():
-            with path.open("rb") as file:
+        with naming_other_formats(path, reads_arrays=True):
+            with self._reading(None) as file:
                 magic = file.read(len(npy.MAGIC_PREFIX))
-            if magic.startswith(b"PK"):
-                with zipfile.ZipFile(path) as archive:
-                    self._members = {
-                        name.lower().removesuffix(".npy"): name for name in archive.namelist()
-                    }
-                self._member = self._samples_member()
-            elif magic != npy.MAGIC_PREFIX:
-                raise ValueError("it is not a .npy or .npz file, and pickles are never loaded")
-            with self._open(self._member) as file:
+                if magic.startswith(b"PK"):
+                    names = zipfile.ZipFile(file).namelist()
+                    self._members = {name.lower().removesuffix(".npy"): name for name in names}
+                    self._member = self._samples_member()
+                elif magic != npy.MAGIC_PREFIX:
+                    raise ValueError("it is not a .npy or .npz file, and pickles are never loaded")
+            with self._reading(self._member) as file:
                 self.shape, self._fortran, self.dtype = _read_header(file)
-                stored = path.stat().st_size - file.tell()
-            if self._member is None:
-                _require_one_array(stored, math.prod(self.shape) * self.dtype.itemsize)
+                self._bytes = math.prod(self.shape) * self.dtype.itemsize
+                if self._member is None:
+                    _require_one_array(path.stat().st_size - file.tell(), self._bytes)
         require_real(self.dtype, str(path))
 
     def extra(self, name: str) -> np.ndarray | None:
         """An array stored beside the samples."""
-        if self._member is None or name not in self._members:
+        if name not in self._members:
             return None
-        with self._explained(), self._open(self._members[name]) as file:
+        with self._reading(self._members[name]) as file:
             return _read_whole(file, f"its {name}")
 
     def whole(self) -> np.ndarray:
         """The array, all at once."""
-        with self._explained(), self._open(self._member) as file:
+        with self._reading(self._member) as file:
             return _read_whole(file, "its array")
 
     def chunks(self, paths: int) -> Iterator[np.ndarray]:
-        """The samples, `paths` at a time."""
-        with self._explained(), self._open(self._member) as file:
-            if self._fortran and self._member is not None:
-                size = math.prod(self.shape) * self.dtype.itemsize
-                require_host_memory("Fortran order", size, "Use C order, or a .npy file")
-                whole = npy.read_array(file, allow_pickle=False)
-                yield from (whole[start : start + paths] for start in range(0, len(whole), paths))
-                return
-            _read_header(file)
-            for start in range(0, self.shape[0], paths):
-                if self._fortran:
+        """The samples, `paths` at a time. In Fortran order, each is spread over the file."""
+        starts = range(0, self.shape[0], paths)
+        with self._reading(self._member) as file:
+            if not self._fortran:
+                _read_header(file)
+                for start in starts:
+                    shape = (min(paths, self.shape[0] - start), *self.shape[1:])
+                    size = math.prod(shape) * self.dtype.itemsize
+                    if len(data := file.read(size)) < size:
+                        raise EOFError
+                    yield np.frombuffer(data, self.dtype).reshape(shape)
+            elif self._member is None:
+                for start in starts:
                     # Mapping the file anew lets go of the pages that were read.
                     yield np.array(np.load(self.path, mmap_mode="r")[start : start + paths])
-                    continue
-                shape = (min(paths, self.shape[0] - start), *self.shape[1:])
-                size = math.prod(shape) * self.dtype.itemsize
-                if len(data := file.read(size)) < size:
-                    raise EOFError
-                yield np.frombuffer(data, self.dtype).reshape(shape)
+            else:
+                require_host_memory("Fortran order", self._bytes, "Use C order, or a .npy file")
+                whole = npy.read_array(file, allow_pickle=False)
+                yield from (whole[start : start + paths] for start in starts)
 
     def _samples_member(self) -> str:
         candidates = [name for name in self._members if name not in ("ts", "x0", "run")]
@@ -86,19 +89,16 @@ class SampleFile:
         return self._members[candidates[0]]
 
     @contextlib.contextmanager
-    def _open(self, member: str | None) -> Iterator[IO[bytes]]:
-        if member is None:
-            with self.path.open("rb") as file:
-                yield file
-        else:
-            with zipfile.ZipFile(self.path) as archive, archive.open(member) as stream:
-                yield stream
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _reading(self, member: str | None) -> Iterator[IO[bytes]]:
+        """The file itself, or a member of it. Any failure to read it gets a cause and a remedy."""
         remedy = "Save the numbers again with np.save, or samples with np.savez(file, samples=...)."
         try:
-            yield
+            if member is None:
+                with self.path.open("rb") as file:
+                    yield file
+            else:
+                with zipfile.ZipFile(self.path) as archive, archive.open(member) as stream:
+                    yield stream
         except (EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(f"{self.path} is truncated or damaged. {remedy}") from error
         # zipfile raises RuntimeError for a password, or a compression method that it lacks.
@@ -148,71 +148,48 @@ def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 _HEAD_BYTES = 4096
 _LOAD_AND_SAVE = "Load it yourself, and save its numbers with np.save."
 
-
-class _Format(NamedTuple):
-    suffixes: tuple[str, ...]
-    start: bytes  # A pattern for the first bytes.
-    explanation: str
-
-
-_FORMATS = (
-    _Format(
-        (),
-        rb"version https://git-lfs",
-        "a Git LFS pointer. Run `git lfs pull` to fetch the file itself.",
-    ),
-    _Format(
-        (".pt", ".pth", ".ckpt"),
-        rb"PK.{28,300}/data\.pkl",
+# What a file is, by a pattern for its first bytes. A zip archive names its first member at byte 30.
+_FORMATS = {
+    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the file itself.",
+    rb"PK.{28,300}/data\.pkl": (
         "a PyTorch file, which is a pickle, and pickles are never loaded. Take the tensor from "
         "torch.load(file), and save it with "
-        "np.save('values.npy', tensor.double().numpy(force=True)).",
+        "np.save('values.npy', tensor.double().numpy(force=True))."
     ),
-    _Format(
-        (".safetensors",),
-        rb'.{4}\x00{4}\{"',
+    rb'.{4}\x00{4}\{"': (
         "a safetensors file. Take the tensor from safetensors.torch.load_file(file), and save it "
-        "with np.save('values.npy', tensor.double().numpy()).",
+        "with np.save('values.npy', tensor.double().numpy())."
     ),
-    _Format(
-        (".pkl", ".pickle"),
-        rb"\x80[\x02-\x05]",
+    rb"\x80[\x02-\x05]": (
         "a Python pickle, and pickles are never loaded. Load it where you trust it, and save the "
-        "array with np.save.",
+        "array with np.save."
     ),
-    _Format(
-        (".yaml", ".yml"),
-        rb"(?!.*\n[\d.])(?:#[^\n]*\n|\s)*(?:---\s|\w+:\s)",  # With no numbers under it.
+    # After any comments comes a marker, a key or an item, and no later line starts with a number.
+    rb"(?!.*\n[\d.])(?:#[^\n]*\n|\s)*(?:%YAML|---|[\w-]+:|-)\s": (
         "YAML, whose fields mean different things in different code bases. Save the numbers that "
         "your code builds from it, such as its betas, with np.save. If it has diffusers' fields, "
-        "write them to a .json file with json.dump.",
+        "write them to a .json file with json.dump."
     ),
-    _Format(
-        (".xlsx", ".xls", ".ods"),
-        rb"PK.{28}(\[Content_Types\]|docProps/|xl/|mimetype)|\xd0\xcf\x11\xe0",
-        "a spreadsheet. Export the one column of numbers as CSV, or save it with np.save.",
+    rb"PK.{28}(\[Content_Types\]|_rels/|docProps/|xl/|mimetype)|\xd0\xcf\x11\xe0": (
+        "a spreadsheet. Export the one column of numbers as CSV, or save it with np.save."
     ),
-    _Format((), rb"PAR1|ARROW1|FEA1", f"a Parquet or Feather table. {_LOAD_AND_SAVE}"),
-    _Format((), rb"\x89HDF|CDF[\x01\x02]", f"an HDF5 or netCDF file. {_LOAD_AND_SAVE}"),
-    _Format((), rb"MATLAB \d\.\d MAT", f"a MATLAB file. {_LOAD_AND_SAVE}"),
-    _Format((), rb"\x89PNG|\xff\xd8\xff|GIF8|II\*\0|MM\0\*", f"an image. {_LOAD_AND_SAVE}"),
-    _Format(
-        (),
-        rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar",
-        "compressed, or a tar archive. Unpack it first.",
+    rb"PAR1|ARROW1|FEA1": f"a Parquet or Feather table. {_LOAD_AND_SAVE}",
+    rb"\x89HDF|CDF[\x01\x02]": f"an HDF5 or netCDF file. {_LOAD_AND_SAVE}",
+    rb"MATLAB \d\.\d MAT": f"a MATLAB file. {_LOAD_AND_SAVE}",
+    rb"\x89PNG|\xff\xd8\xff|GIF8|II\*\0|MM\0\*": f"an image. {_LOAD_AND_SAVE}",
+    rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar": (
+        "compressed, or a tar archive. Unpack it first."
     ),
-)
+}
 # What NumPy's own files are, to a reader of text.
-_ARRAY_FORMATS = (
-    _Format((), rb"\x93NUMPY", "a NumPy array. As numbers, it is read if its name ends in .npy."),
-    _Format(
-        (".npz",),
-        rb"PK.{28,300}\.npy",
+_ARRAY_FORMATS = {
+    rb"\x93NUMPY": "a NumPy array. As numbers, it is read if its name ends in .npy.",
+    rb"PK.{28,300}\.npy": (
         "a NumPy .npz archive. Save the one array that you mean, with "
-        "np.save('values.npy', np.load(file)[name]).",
+        "np.save('values.npy', np.load(file)[name])."
     ),
-    _Format((), rb"PK\x03\x04", "a zip archive. Unpack it first."),
-)
+    rb"PK\x03\x04": "a zip archive. Unpack it first.",
+}
 
 
 @contextlib.contextmanager
@@ -221,17 +198,12 @@ def naming_other_formats(path: Path, reads_arrays: bool = False) -> Iterator[Non
     try:
         yield
     except ValueError:
-        formats = _FORMATS if reads_arrays else _FORMATS + _ARRAY_FORMATS
-        if (known := _format_of(path, formats)) is None:
-            raise
-        raise ValueError(f"{path} is {known.explanation}") from None
-
-
-def _format_of(path: Path, formats: tuple[_Format, ...]) -> _Format | None:
-    if not path.is_file():
-        return None  # A pipe cannot be read twice.
-    with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-    by_content = [known for known in formats if re.match(known.start, head, re.DOTALL)]
-    by_name = [known for known in formats if path.suffix.lower() in known.suffixes]
-    return next(iter(by_content + by_name), None)
+        if not path.is_file():
+            raise  # A pipe cannot be read twice.
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        formats = _FORMATS if reads_arrays else _FORMATS | _ARRAY_FORMATS
+        for pattern, explanation in formats.items():
+            if re.match(pattern, head, re.DOTALL):
+                raise ValueError(f"{path} is {explanation}") from None
+        raise
