@@ -1,32 +1,51 @@
-import json
-import subprocess
 import sys
+from types import SimpleNamespace
 
+import jax
 import numpy as np
+import psutil
 import pytest
+from typer.testing import CliRunner
 
 from vpsde_jax._core import memory
+from vpsde_jax.cli import app
 
 GB = 10**9
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces these limits.")
-@pytest.mark.parametrize("flag", ["-v", "-d"])
-def test_a_run_beyond_the_processs_limit_is_refused(flag, tmp_path):
-    # The limit starts from what JAX has taken, which grows with the number of cores.
-    resource = {"-v": "RLIMIT_AS", "-d": "RLIMIT_DATA"}[flag]
-    used = {"-v": "vms", "-d": "data"}[flag]
-    script = f"""
-import jax, psutil, vpsde_jax.cli.simulation
-jax.numpy.ones(3).sum()
-process = psutil.Process()
-process.rlimit(psutil.{resource}, (process.memory_info().{used} + 10**9,) * 2)
-vpsde_jax.cli.main()
-"""
-    command = [sys.executable, "-c", script, "simulate", "--paths", "40000000", "--json"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=120)
-    assert result.returncode == 2, result.stderr
-    assert f"ulimit {flag}" in json.loads(result.stdout)["error"]
+@pytest.mark.parametrize(
+    ("flag", "resource", "used"), [("-v", "RLIMIT_AS", "vms"), ("-d", "RLIMIT_DATA", "data")]
+)
+def test_the_processs_limits_count(flag, resource, used):
+    process, resource = psutil.Process(), getattr(psutil, resource)
+    soft, hard = process.rlimit(resource)
+    process.rlimit(resource, (getattr(process.memory_info(), used) + GB // 2, hard))
+    try:
+        memory.require_host_memory("This", 3 * GB // 10, "")
+        with pytest.raises(ValueError, match=rf"ulimit {flag}\) has room for 0\.[45]"):
+            memory.require_host_memory("This", 4 * GB // 10, "")
+    finally:
+        process.rlimit(resource, (soft, hard))
+
+
+def test_the_machines_free_memory_counts_with_128_mib_to_spare(monkeypatch, tmp_path):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**27 + 2**25))
+    memory.require_host_memory("This", 2**25, "")
+    with pytest.raises(ValueError, match="this machine has room for 0.17 GB"):
+        memory.require_host_memory("This", 2**25 + 1, "")
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(app, ["simulate", "--paths", "40000000", "--json"])
+    assert result.exit_code == 2
+    assert "this machine has room" in result.stdout
+
+
+def test_accelerators_count_in_place_of_the_host(monkeypatch):
+    device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": GB})
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    memory.require_memory((2, GB // 4), np.float32, "", devices=2)
+    with pytest.raises(ValueError, match="needs 2.00 GB .* the device has room for 1.00 GB"):
+        memory.require_memory((2, GB // 4), np.float32, "")
 
 
 def version_1(folder, limit, usage, cached):
@@ -52,6 +71,7 @@ def version_2(folder, limit, usage, cached):
         ("0::/job/step", version_2("job", GB, GB // 2, 0) | version_2("job/step", "max", 1, 0)),
         ("5:cpu:/\n4:memory:/job\n0::/", version_1("job", 2 * GB, 2 * GB, GB // 2)),
         ("4:memory:/docker/hidden", version_1(".", GB, GB // 2, 0)),
+        ("0::/", {"memory.max": GB, "memory.current": GB // 2}),  # A sandbox has no memory.stat.
     ],
 )
 def test_a_containers_limit_counts(membership, files, tmp_path, monkeypatch):

@@ -1,10 +1,11 @@
 """Refuse work that cannot fit in memory, before the system kills the process for trying."""
 
 import math
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,18 +18,11 @@ _WORKING_BYTES = 2**27
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_MOUNT = Path("/sys/fs/cgroup")
-
-
-class _CgroupNames(NamedTuple):
-    limit: str
-    usage: str
-    cache_prefix: str
-
-
 # By the controller named in /proc/self/cgroup, which is also its folder. Version 2 names none.
+# Each has a file for the limit, a file for the usage, and a prefix on the names in memory.stat.
 _CGROUP_NAMES = {
-    "": _CgroupNames("memory.max", "memory.current", ""),
-    "memory": _CgroupNames("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -76,31 +70,27 @@ def _room_in_process() -> Iterator[tuple[int, str]]:
 
 
 def _room_in_cgroups() -> Iterator[tuple[int, str]]:
-    if not _OWN_CGROUPS.exists():
-        return
-    for line in _OWN_CGROUPS.read_text().splitlines():
+    for line in _read(_OWN_CGROUPS).splitlines():
         _, controller, own = line.split(":", 2)
         if controller not in _CGROUP_NAMES:
             continue
+        limit_file, usage_file, prefix = _CGROUP_NAMES[controller]
         # Every ancestor's limit binds. In a container, only the root may be visible.
         group = Path(own.lstrip("/"))
         for ancestor in (group, *group.parents):
-            room = _room_in_cgroup(_CGROUP_MOUNT / controller / ancestor, _CGROUP_NAMES[controller])
-            if room is not None:
+            folder = _CGROUP_MOUNT / controller / ancestor
+            limit, usage = _read(folder / limit_file), _read(folder / usage_file)
+            if limit.isdigit() and usage.isdigit():  # With no limit, the file says "max".
+                # Cached files count as usage, but the system drops them before it kills anything.
+                statistics = _read(folder / "memory.stat")
+                cached = re.findall(rf"\b{prefix}(?:in)?active_file (\d+)", statistics)
+                room = int(limit) - int(usage) + sum(map(int, cached))
                 yield room, "the container's limit (cgroup)"
 
 
-def _room_in_cgroup(folder: Path, names: _CgroupNames) -> int | None:
-    """None if the group sets no limit, or hides it."""
+def _read(path: Path) -> str:
+    """The text of a system file, or none if this system lacks it or hides it."""
     try:
-        limit = (folder / names.limit).read_text().strip()
-        usage = int((folder / names.usage).read_text())
+        return path.read_text().strip()
     except OSError:
-        return None
-    if limit == "max":
-        return None
-    # Cached files count as usage, but the kernel drops them before it kills anything.
-    statistics = folder / "memory.stat"
-    lines = statistics.read_text().splitlines() if statistics.exists() else []
-    cached = (f"{names.cache_prefix}active_file", f"{names.cache_prefix}inactive_file")
-    return int(limit) - usage + sum(int(n) for name, n in map(str.split, lines) if name in cached)
+        return ""
