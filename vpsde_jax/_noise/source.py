@@ -1,6 +1,15 @@
-"""Which normal belongs to which key, coordinate and draw.
+"""Which normal belongs to which key, coordinate and draw, and which key to which path.
 
-Each path's key, made only when the path is run.
+A lane is one coordinate of one path. One Philox call gives a lane a block of four consecutive
+normals. Its counter is these four words:
+
+    (stream << 28 | part << 27 | block,  coordinate,  key word 0,  key word 1)
+
+Float32 uses part 0, and float64 adds low bits from part 1, so one key gives one path in both
+precisions. Any further words of the key are Philox's own key, which is otherwise 0. That leaves its
+round keys constant for the usual key of two words.
+
+This layout is a promise to users: a key keeps its paths from one release to the next.
 """
 
 import dataclasses
@@ -18,9 +27,7 @@ from jaxtyping import Array, Complex, Float, Int, PRNGKeyArray, UInt32
 
 from .._core.compiling import numpy_promotion
 from .._core.workarounds import kept_apart
-from .box_muller import box_muller
-from .philox import Words, philox
-from .threefry import threefry
+from .generators import Words, box_muller, philox, threefry
 
 BLOCK = 4  # Consecutive draws that one Philox call yields.
 LANE_WIDTH = 64  # Lanes along the last axis of a state.
@@ -87,10 +94,8 @@ class NoiseSource(NamedTuple):
         return jnp.where((number & 1) == 0, *box_muller(radial, angular, dtype))
 
     def _words(self, stream: int, blocks: Sequence[Array], dtype: Any) -> list[list[Words]]:
-        """For each block, its four numbers, each as one word or two."""
-        # The usual two-word key goes in the counter, which leaves Philox's round keys constant.
+        """For each block, its four random integers, each as one word or two."""
         words = (*self.key_words, *[np.uint32(0)] * 3)
-        # Float64 adds low words to float32's, so one key gives one path in both precisions.
         parts = np.dtype(dtype).itemsize // 4
         firsts = [
             block.astype(jnp.uint32) | np.uint32(stream << 28 | part << 27)
@@ -108,12 +113,6 @@ def to_lanes(flat: Array, width: int = LANE_WIDTH) -> Array:
     return jnp.pad(flat, [(0, 0)] * len(batch) + [(0, -count % width)]).reshape(
         *batch, -(-count // width), width
     )
-
-
-def lane_numbers(count: int) -> UInt32[Array, "rows width"]:
-    """The numbers from 0, shaped as `to_lanes` would shape `count` of them."""
-    width = min(count, LANE_WIDTH)
-    return jnp.arange(count + -count % width, dtype=jnp.uint32).reshape(-1, width)
 
 
 def from_lanes(lanes: Array, count: int) -> Array:
@@ -138,6 +137,7 @@ def standard_normal(
         lanes = kept_apart(source.draw(stream, number, dtype), number)
         return from_lanes(lanes, keys[..., 0].size * size).reshape(keys.shape[:-1] + shape)
 
+    # Under a vmap over keys, all of their lanes go in one layout, and not in a padded one each.
     batchable = jax.custom_batching.custom_vmap(draw)
 
     @batchable.def_vmap
@@ -152,7 +152,7 @@ def standard_normal(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PathKeys:
-    """The words of `jax.random.split(key, paths)[first:]`, for any number of paths."""
+    """The words of `jax.random.split(key, paths)[first:]`, made only when they are taken."""
 
     # The key's words or, if it cannot be split piecewise, those of all its splits.
     source: UInt32[Any, "*paths words"]
@@ -168,15 +168,17 @@ class PathKeys:
         return cls(jax.random.key_data(source), np.zeros((), np.uint32), kind)
 
     def skip(self, count: Any) -> "PathKeys":
+        """The keys from `count` paths further on."""
         return dataclasses.replace(self, first=self.first + count)
 
     def take(self, count: int) -> tuple[UInt32[Array, " count"], ...]:
         """Each word of the next `count` keys."""
-        numbers = self.first + lane_numbers(count)
+        width = min(count, LANE_WIDTH)  # As in `to_lanes`, but with no pass to pad them.
+        numbers = jnp.arange(count + -count % width, dtype=jnp.uint32).reshape(-1, width)
+        numbers += self.first
         if self.source.ndim > 1:
             words = jnp.unstack(self.source[numbers], axis=-1)
         elif self.kind == "threefry2x32":
-            # On a CPU, JAX runs this hash as a loop over whole arrays, which is far slower.
             words = kept_apart(threefry((np.uint32(0), numbers), self.source), self.first)
         else:
             key = jax.random.wrap_key_data(self.source, impl=self.kind)
