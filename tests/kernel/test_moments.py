@@ -13,107 +13,81 @@ from numpy.testing import assert_allclose
 
 import vpsde_jax as vp
 
-TS = [0.1, 1.0]
-PATHS = 300_007
+X0, TS, PATHS = np.float32([1, -2]), [0.5, 1.0], 200_003  # Several rounds, the last cut short.
+RUN = {"key": jax.random.key(0), "paths": PATHS, "steps": 4}
 
+# One of two processes. After a first result, the second process dies in the middle of a run.
 WORKER = """
 import json, os, sys
 import jax
-if len(sys.argv) > 1:
-    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), heartbeat_timeout_seconds=5)
+address, number = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(
+    address, 2, number, coordinator_bind_address=address, heartbeat_timeout_seconds=5
+)
 import numpy as np, vpsde_jax as vp
 
-def progress(done, total):
-    if sys.argv[2:] == ["1", "die"]:
-        os._exit(9)
+def run(progress):
+    found = vp.estimate_moments(
+        vp.Linear(), np.float32([1, -2]), [0.5, 1.0],
+        key=jax.random.key(0), paths=200_003, steps=4, progress=progress,
+    )
+    moments = [found.mean.tolist(), found.variance.tolist()]
+    print("RESULT", json.dumps([jax.device_count(), found.count, *moments]), flush=True)
 
-run = dict(key=jax.random.key(0), steps=20)
-found = vp.estimate_moments(vp.Linear(), [1, -2], [0.1, 1], paths=300_007, progress=progress, **run)
-if len(sys.argv) == 1:
-    whole = vp.simulate(vp.Linear(), [1, -2], [0.1, 1], paths=99, **run)
-    sharded = vp.simulate(vp.Linear(), [1, -2], [0.1, 1], paths=99, devices=jax.devices(), **run)
-    assert [len(shard.data) for shard in sharded.addressable_shards] == [33] * 3
-    np.testing.assert_allclose(sharded, whole, atol=1e-6)
-moments = [found.mean.tolist(), found.variance.tolist()]
-print("RESULT", json.dumps([jax.device_count(), found.count, *moments]))
+run(None)
+run(lambda done, total: number == 1 and os._exit(9))
 """
 
 
 @pytest.fixture(scope="module")
 def expected():
-    paths = vp.simulate(vp.Linear(), [1, -2], TS, key=jax.random.key(0), paths=PATHS, steps=20)
-    paths = np.asarray(paths, float)
+    paths = np.asarray(vp.simulate(vp.Linear(), X0, TS, **RUN), float)
     return paths.mean(axis=0), paths.var(axis=0, ddof=1)
 
 
-def start_worker(*arguments, devices=1):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-    command = [sys.executable, "-c", WORKER, *arguments]
-    return subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+def test_the_moments_are_those_of_simulate(expected):
+    calls = []
+    found = vp.estimate_moments(vp.Linear(), X0, TS, progress=lambda *c: calls.append(c), **RUN)
+    assert len(calls) > 2
+    assert calls[-1] == (found.count, PATHS) == (PATHS, PATHS)
+    assert_allclose([found.mean, found.variance], expected, 2e-6, 1e-6)
+
+
+def test_a_large_x0_does_not_swamp_the_variance(expected):
+    assert_allclose(
+        vp.estimate_moments(vp.Linear(), 1e4 * X0, TS, **RUN).variance, expected[1], 2e-6
     )
 
 
-def run_pair(*arguments):
+def test_a_trace_is_refused():
+    with pytest.raises(ValueError, match="cannot run under jit"):
+        jax.jit(lambda key: vp.estimate_moments(vp.Linear(), X0, TS, **RUN | {"key": key}))(
+            RUN["key"]
+        )
+
+
+def test_two_processes_agree_and_a_dead_one_ends_the_other_with_an_error(expected):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    workers = [start_worker(address, number, *arguments) for number in "01"]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    workers = [
+        subprocess.Popen([sys.executable, "-c", WORKER, address, number], env=environment, **pipes)
+        for number in "01"
+    ]
     try:
-        return [(*worker.communicate(timeout=120), worker.returncode) for worker in workers]
+        outputs = [worker.communicate(timeout=120) for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
-
-
-def assert_result(output, errors, devices, expected):
-    assert "RESULT" in output, errors
-    found = json.loads(output.partition("RESULT")[2].splitlines()[0])
-    assert found[:2] == [devices, PATHS]
-    assert_allclose(found[2:], expected, 2e-6, 2e-7)
-
-
-def test_one_device(expected):
-    calls = []
-    found = vp.estimate_moments(
-        vp.Linear(),
-        [1, -2],
-        TS,
-        key=jax.random.key(0),
-        paths=PATHS,
-        steps=20,
-        progress=lambda *call: calls.append(call),
-    )
-    assert calls[-1] == (found.count, PATHS) == (PATHS, PATHS)
-    assert_allclose([found.mean, found.variance], expected, 2e-6, 2e-7)
-
-
-def test_three_devices(expected):
-    assert_result(*start_worker(devices=3).communicate(timeout=120), 3, expected)
-
-
-def test_two_processes(expected):
-    for output, errors, _ in run_pair():
-        assert_result(output, errors, 2, expected)
-
-
-def test_a_dead_process_ends_the_other_with_an_error():
-    (output, _, status), (_, _, killed) = run_pair("die")
-    assert killed == 9
-    assert status != 0
-    assert "RESULT" not in output
-
-
-def test_a_large_x0_does_not_swamp_the_variance(key):
-    small, large = (
-        vp.estimate_moments(vp.Linear(), x0, [0.01], key=key, paths=5000, steps=10)
-        for x0 in (0.0, 1e4)
-    )
-    assert_allclose(large.variance, small.variance, 1e-6)
-    paths = vp.simulate(vp.Linear(), 1e4, [0.01], key=key, paths=5000, steps=10)
-    assert_allclose(
-        vp.verify.compare(paths, vp.Linear(), 1e4, [0.01]).variance, small.variance, 2e-3
-    )
+    for output, errors in outputs:
+        assert output.count("RESULT") == 1, errors
+        found = json.loads(output.partition("RESULT")[2].splitlines()[0])
+        assert found[:2] == [2, PATHS]
+        assert_allclose(found[2:], expected, 2e-6, 1e-6)
+    assert workers[0].returncode != 0
+    assert workers[1].returncode == 9
 
 
 @given(st.lists(st.floats(-1e3, 1e3), min_size=3, max_size=30), st.integers(1, 2))

@@ -35,7 +35,7 @@ def optimised():
 
 
 def _jit(*args, plain_jit=jax.jit, **options):
-    # Only `compiled_kernel` brings options of its own.
+    # Only `compiled_kernel` brings options of its own. `_plan_and_run` is its short run.
     if options.get("compiler_options") and getattr(args[0], "__name__", "") != "_plan_and_run":
         options["compiler_options"] = FULL_EFFORT | options["compiler_options"]
     return plain_jit(*args, **options)

@@ -1,25 +1,82 @@
-"""The fused kernel: run a step table over many paths, with one normal for each step."""
+"""The kernel: run a step table over many paths, with one normal for each step and lane.
+
+Row k of the table does x += growth[k]·x + Σₛ noise[s, k]·(draw k of stream s). The paths run one
+tile at a time, and a tile runs in a loop over the rows. That loop has two forms:
+
+- With few saves it is unrolled. XLA fuses an iteration's rows with the drawing of their normals, so
+  no normal is ever stored.
+- With many saves an iteration is one row. That would use one normal of a block of four, so the
+  normals of many rows are drawn ahead and stored.
+
+The number of iterations depends on shapes alone. On a GPU, a loop whose length depended on the save
+times would wait for the host at every iteration.
+"""
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Complex, Float, Int, UInt32
+from jaxtyping import Array, Bool, Complex, Float, Int, UInt32
 
 from .._core.compiling import numpy_promotion
 from .._core.meshes import empty_beside, varying_like
 from .._core.workarounds import drawn_once
-from .._noise.source import NoiseSource, PathKeys, from_lanes
+from .._noise.source import BLOCK, NoiseSource, PathKeys, from_lanes
 from .._stepping.table import StepTable
-from .batching import counting_copies, in_any_copy
-from .tuning import BLOCK, Division, divide_work
-from .turns import Turns
+from .tuning import Tiling, choose_tiling, counting_copies
 
 Lanes = Float[Array, "*lanes"]
 State = tuple[Lanes, Float[Array, "times *lanes"]]  # x, and its saves.
+
+
+class Iterations(NamedTuple):
+    """The table as the loop reads it. An iteration runs one group of rows, then writes the state.
+
+    It writes to the place of the next save, so the last write to a place is the one that counts. A
+    group with a save inside it runs once for each side of the save, with the other side zeroed.
+    """
+
+    group: UInt32[Array, "*iterations"]
+    coefficients: Float[Array, "*iterations unroll 1+streams"]  # The growth, then each noise.
+    place: UInt32[Array, "*iterations"]
+    used: Bool[Array, "*iterations"]  # Those beyond the last save do nothing.
+
+    @property
+    def streams(self) -> int:
+        return self.coefficients.shape[-1] - 1
+
+    @classmethod
+    def of(cls, table: StepTable, unroll: int, count: int) -> "Iterations":
+        """`count` iterations, in groups of `unroll` rows."""
+        numbers = jnp.arange(count, dtype=jnp.int32)
+        coefficients = jnp.concatenate([table.growth[None], table.noise]).T
+        if unroll == 1:
+            groups, places = numbers, next_saves(table.saves, count)
+            inside = numbers[:, None] <= table.saves[-1]
+            coefficients = jnp.pad(coefficients, ((0, count - len(coefficients)), (0, 0)))[:, None]
+        else:
+            # The iteration that ends at a save is its group's, delayed by one for each save before.
+            ends = table.saves // unroll + jnp.arange(len(table.saves), dtype=jnp.int32)
+            places = next_saves(ends, count)
+            groups = numbers - places
+            rows = groups[:, None] * unroll + jnp.arange(unroll, dtype=jnp.int32)
+            inside = (rows >= table.firsts[places, None]) & (rows <= table.saves[places, None])
+            coefficients = coefficients.at[rows].get(mode="clip")
+        return cls(
+            groups.astype(jnp.uint32),
+            jnp.where(inside[..., None], coefficients, 0),
+            places.astype(jnp.uint32),
+            inside.any(axis=1),
+        )
+
+
+def next_saves(saves: Int[Array, " times"], count: int) -> Int[Array, " count"]:
+    """For each number below `count`, the place of the first save not before it, or of the last."""
+    return jnp.cumsum(jnp.zeros(count, jnp.int32).at[saves[:-1] + 1].add(1, mode="drop"))
 
 
 def run_table(
@@ -38,15 +95,16 @@ def _run_tiles(
 ) -> Float[Array, "paths times size"]:
     times, size = means.shape
     words = len(table.noise) * table.noise.dtype.itemsize // 4
-    division = divide_work(paths, size, len(table.growth), times, words, copies)
-    tile, turns = division.tile, Turns.of(table, division.width, division.turns)
+    tiling = choose_tiling(paths, size, len(table.growth), times, words, copies)
+    tile, iterations = tiling.tile, Iterations.of(table, tiling.unroll, tiling.iterations)
 
     def run_tile(tile_keys: PathKeys) -> Float[Array, "tile times size"]:
         source = NoiseSource.of(tile_keys.take(tile), size)
-        noise = _run_from_zero(turns, source, times, division)
+        noise = _run_from_zero(iterations, source, times, tiling)
         return means + from_lanes(noise, tile * size).reshape(times, tile, size).swapaxes(0, 1)
 
     def fill_tile(number: Int[Array, ""], output: Array) -> Array:
+        # The last tile overlaps the one before it, so that all have one shape.
         first = jnp.minimum(number.astype(jnp.uint32) * tile, jnp.uint32(paths - tile))
         states = run_tile(keys.skip(first))
         return lax.dynamic_update_slice_in_dim(output, states, first, axis=0)
@@ -54,44 +112,43 @@ def _run_tiles(
     if tile == paths:
         return run_tile(keys)
     output = empty_beside((paths, times, size), means.dtype, table, means, keys)
-    return lax.fori_loop(0, -(-paths // tile), fill_tile, output)
+    return lax.fori_loop(0, math.ceil(paths / tile), fill_tile, output)
 
 
 def _run_from_zero(
-    turns: Turns, source: NoiseSource, times: int, division: Division
+    iterations: Iterations, source: NoiseSource, times: int, tiling: Tiling
 ) -> Float[Array, "times *lanes"]:
-    lanes, dtype = source.coordinates.shape, turns.coefficients.dtype
-    x = varying_like(jnp.zeros(lanes, dtype), turns, source)
+    """The saves of one tile."""
+    lanes, dtype = source.coordinates.shape, iterations.coefficients.dtype
+    x = varying_like(jnp.zeros(lanes, dtype), iterations, source)
     # Saves that lie a power of two apart compete for the cache when they are transposed.
     padded = (lanes[0] | 1, lanes[1]) if times > 1 else lanes
-    saved = empty_beside((times, *padded), dtype, turns, source)
-    if division.width > 1:
-        run = functools.partial(_turn_drawing_as_it_goes, source)
-    else:
-        run = functools.partial(_turns_drawing_ahead, source)
-        rounds = (-1, division.ahead // 2, 2)  # Each is drawn at once, and taken two by two.
-        turns = jax.tree.map(lambda field: field.reshape(*rounds, *field.shape[1:]), turns)
-    (_, saved), _ = lax.scan(lambda state, some: (run(state, some), None), (x, saved), turns)
+    saved = empty_beside((times, *padded), dtype, iterations, source)
+    run = _run_unrolled if tiling.unroll > 1 else _run_drawing_ahead
+    if tiling.unroll == 1:
+        batches = (-1, tiling.ahead // 2, 2)  # Each is drawn at once, and run two rows at a time.
+        iterations = jax.tree.map(lambda a: a.reshape(*batches, *a.shape[1:]), iterations)
+    _, saved = lax.scan(lambda state, i: (run(source, state, i), None), (x, saved), iterations)[0]
     return saved[:, : lanes[0]]
 
 
-def _take_turn(state: State, turn: Turns, normals: Sequence[Sequence[Lanes]]) -> State:
-    """Take the turn's steps, given each stream's normals."""
+def _iterate(state: State, iteration: Iterations, normals: Sequence[Sequence[Lanes]]) -> State:
+    """Run the rows of one iteration, given each stream's normals, and write the state."""
     x, saved = state
-    for (growth, *scales), *draws in zip(turn.coefficients, *normals, strict=True):
+    for (growth, *scales), *draws in zip(iteration.coefficients, *normals, strict=True):
         change = growth * x
         for scale, draw in zip(scales, draws, strict=True):
             change += scale * draw
         x += change
     if len(saved) == 1:
         return x, x[None]
-    return x, lax.dynamic_update_index_in_dim(saved, x, turn.place, axis=0)
+    return x, lax.dynamic_update_index_in_dim(saved, x, iteration.place, axis=0)
 
 
-def _turn_drawing_as_it_goes(source: NoiseSource, state: State, turn: Turns) -> State:
-    """For steps that are seldom saved. XLA makes one loop of the turn, and stores no normal."""
-    width, streams, dtype = len(turn.coefficients), turn.streams, turn.coefficients.dtype
-    blocks = width // BLOCK
+def _run_unrolled(source: NoiseSource, state: State, iteration: Iterations) -> State:
+    """One iteration of several rows, which draws its normals as it goes."""
+    coefficients, streams = iteration.coefficients, iteration.streams
+    blocks, dtype = len(coefficients) // BLOCK, coefficients.dtype
 
     # A vmap calls these later, outside the call that is being traced.
     @numpy_promotion()
@@ -108,25 +165,25 @@ def _turn_drawing_as_it_goes(source: NoiseSource, state: State, turn: Turns) -> 
         return [[part for pair in pairs for part in (pair.real, pair.imag)] for pairs in stored]
 
     draw = drawn_once(in_blocks, in_pairs, unpaired)
-    return _take_turn(state, turn, draw(source, turn.group, turn.coefficients))
+    return _iterate(state, iteration, draw(source, iteration.group, coefficients))
 
 
-def _turns_drawing_ahead(source: NoiseSource, state: State, turns: Turns) -> State:
-    """For turns of one step, which come in twos. Each would use one normal of a block."""
+def _run_drawing_ahead(source: NoiseSource, state: State, batch: Iterations) -> State:
+    """Many iterations of one row each. They come in twos, as their stored normals do."""
 
-    def take_two(state: State, inputs: tuple[Turns, list[Array]]) -> tuple[State, None]:
+    def run_two(state: State, inputs: tuple[Iterations, list[Array]]) -> tuple[State, None]:
         two, pairs = inputs
-        first, second = (Turns(*fields) for fields in zip(*two, strict=True))
-        state = _take_turn(state, first, [[pair.real] for pair in pairs])
-        return _take_turn(state, second, [[pair.imag] for pair in pairs]), None
+        first, second = (Iterations(*fields) for fields in zip(*two, strict=True))
+        state = _iterate(state, first, [[pair.real] for pair in pairs])
+        return _iterate(state, second, [[pair.imag] for pair in pairs]), None
 
-    def take_all(state: State) -> State:
-        blocks = turns.group.ravel()[::BLOCK] // BLOCK
-        pairs = _stored_pairs(source, turns.streams, blocks, turns.coefficients.dtype)
-        return lax.scan(take_two, state, (turns, pairs))[0]
+    def run_all(state: State) -> State:
+        blocks = batch.group.ravel()[::BLOCK] // BLOCK
+        pairs = _stored_pairs(source, batch.streams, blocks, batch.coefficients.dtype)
+        return lax.scan(run_two, state, (batch, pairs))[0]
 
-    # The table has a spare row for each save, in case it splits a step. That may be half of it.
-    return lax.cond(in_any_copy(turns.used[0, 0]), take_all, lambda state: state, state)
+    # The table has a spare row for each save, in case it splits a step. Half may go unused.
+    return lax.cond(_in_any_copy(batch.used[0, 0]), run_all, lambda state: state, state)
 
 
 def _stored_pairs(
@@ -135,3 +192,14 @@ def _stored_pairs(
     """For each stream, the draws of the blocks, in order and two to a number."""
     halves = [source.pairs(stream, blocks, dtype) for stream in range(streams)]
     return [lax.collapse(jnp.stack(pairs, axis=1), 0, 2) for pairs in halves]
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_copy(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """The flag, or under a vmap whether any is set. On a mapped flag, `cond` runs both sides."""
+    return flag
+
+
+@_in_any_copy.def_vmap
+def _any_of_copies(_: int, __: list[bool], flags: Bool[Array, " copies"]) -> tuple[Array, bool]:
+    return _in_any_copy(flags.any()), False

@@ -1,4 +1,9 @@
-"""Means and variances of any number of paths, in bounded memory."""
+"""Means and variances of any number of paths, in bounded memory.
+
+In each round, every device runs one chunk of paths and reduces it to a mean and a sum of squares
+about that mean. The host merges those in float64. The paths start from zero, and their exact mean
+is added last, so a large x₀ costs no digits.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +20,8 @@ from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
 from .._stepping.solvers import Solver
 from .._stepping.table import StepTable
-from .devices import call_on_devices, on_each_device
 from .loop import run_table
-from .simulate import Plan, prepare
+from .simulate import Plan, call_on_devices, on_each_device, prepare
 from .tuning import compiled_kernel, tile_paths
 
 # Called with the work done so far and the work in all.

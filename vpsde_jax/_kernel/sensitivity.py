@@ -1,7 +1,16 @@
-"""Derivatives of the kernel's paths that draw the noise again in place of storing it.
+"""Derivatives of the kernel's paths, which draw the noise again in place of storing it.
 
-Between two saves, x ↦ carry·x + Σₖ weightₖ·zₖ. That is linear in the weights, so both modes need
-only the saved states.
+From one save to the next, a path does
+
+    x ↦ carry·x + Σₖ weightₖ·zₖ
+
+where the carry is the product of 1 + growth over the rows between, and weightₖ is row k's noise
+times that product over the rows after k. So the path's tangent ẋ does
+
+    ẋ ↦ carry·ẋ + (the carry's tangent)·x + Σₖ (the tangent of weightₖ)·zₖ
+
+The last sum is the kernel itself, run on other weights (`_weighted_noise`). It is linear in them,
+and reverse mode calls its transpose (`_correlations`). Both modes need only the saved states.
 """
 
 import functools
@@ -17,12 +26,10 @@ from .._core.affine import AffineMap
 from .._core.compiling import numpy_promotion
 from .._core.meshes import varying_like
 from .._core.workarounds import with_transpose
-from .._noise.source import NoiseSource, PathKeys, to_lanes
+from .._noise.source import BLOCK, NoiseSource, PathKeys, to_lanes
 from .._stepping.table import StepTable
-from .batching import counting_copies
-from .loop import run_table
-from .tuning import BLOCK, lanes_per_sum
-from .turns import next_saves
+from .loop import next_saves, run_table
+from .tuning import counting_copies, lanes_per_sum
 
 run_differentiably = jax.custom_jvp(run_table, nondiff_argnums=(3,))
 
@@ -39,7 +46,7 @@ def _run_with_tangents(
         jnp.zeros(dot.shape, dot.dtype) if isinstance(dot, SymbolicZero) else dot
         for dot in (*table_dot[:2], means_dot)
     )
-    if not moved:
+    if not moved:  # Only the means move, as for a derivative in x₀, so no noise is drawn again.
         states = run_differentiably(table, means, keys, paths)
         return states, jnp.broadcast_to(means_dot, states.shape)
     noise = run_differentiably(table, jnp.zeros_like(means), keys, paths)
@@ -85,7 +92,8 @@ def _carries_and_weights(
     growth: Float[Array, " rows"],
     noise: Float[Array, "streams rows"],
 ) -> tuple[Float[Array, " times"], Float[Array, "streams rows"]]:
-    # What survives of each row's noise at the next save: a product that restarts at every save.
+    # What survives of each row's noise at the next save is a product that restarts at every save.
+    # Going backwards, that is the map s ↦ 1 at a save, and s ↦ (1 + the next growth)·s elsewhere.
     is_save = jnp.zeros_like(growth).at[saves].set(1)
     later_growth = jnp.where(is_save == 1, -1, jnp.roll(growth, -1))
     survival = AffineMap.of_growth(later_growth[::-1], is_save[::-1]).accumulated().shift[::-1]
@@ -114,13 +122,15 @@ def _correlations(
     """The transpose of `_weighted_noise`: Σ zₖ·(the cotangent at the next save), over the lanes."""
     (streams, rows), (paths, times, size), dtype = shape, cotangents.shape, cotangents.dtype
     blocks = jnp.arange(-(-rows // BLOCK), dtype=jnp.int32)
+    # Each row's next save, by its block, its pair in the block, and its place in the pair.
     places = next_saves(saves, BLOCK * len(blocks)).reshape(-1, 2, 2)
     width = lanes_per_sum(rows, copies)
     source = NoiseSource.of(keys.take(paths), size, width)
     cotangents = to_lanes(cotangents.swapaxes(0, 1).reshape(times, -1), width).swapaxes(0, 1)
 
-    def add_row(sums: list[Array], row: Any) -> tuple[list[Array], None]:
-        source, cotangents = jax.tree.map(lambda lanes: lanes[..., None, :], row)
+    def add_lanes(sums: list[Array], some: Any) -> tuple[list[Array], None]:
+        """Add the terms of `width` lanes, for every row of the table at once."""
+        source, cotangents = jax.tree.map(lambda lanes: lanes[..., None, :], some)
         terms = []
         for stream in range(streams):
             for half, pairs in enumerate(source.pairs(stream, blocks, dtype)):
@@ -133,7 +143,8 @@ def _correlations(
 
     zeros = jnp.zeros((len(blocks), 1, cotangents.shape[-1]), dtype)
     start = [varying_like(lax.complex(zeros, zeros), source, cotangents, saves)] * (2 * streams)
-    totals = [total.sum(axis=(1, 2)) for total in lax.scan(add_row, start, (source, cotangents))[0]]
+    sums, _ = lax.scan(add_lanes, start, (source, cotangents))
+    totals = [total.sum(axis=(1, 2)) for total in sums]
     parts = jnp.stack([part for total in totals for part in (total.real, total.imag)])
     # The parts are in order of stream, then of place in the block.
     by_row = parts.reshape(streams, BLOCK, -1).swapaxes(1, 2).reshape(streams, -1)[:, :rows]

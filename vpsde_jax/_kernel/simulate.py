@@ -1,22 +1,21 @@
-"""Many paths at once."""
+"""`simulate`: make a plan, which does not depend on the key, then run the kernel on it.
 
-from collections.abc import Sequence
+The two are compiled apart. So bad input is refused before a long run starts, and all schedules and
+solvers whose tables have one shape share a kernel. Only a short run is compiled with its plan.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .._core.affine import AffineMap
 from .._core.compiling import compiled, is_tracing
-from .._core.inputs import (
-    MAX_PATHS,
-    Numbers,
-    as_count,
-    as_key,
-    as_state,
-    is_traced,
-)
+from .._core.inputs import MAX_PATHS, Numbers, as_count, as_key, as_state, is_traced
 from .._core.memory import require_memory
 from .._core.numerics import nan_unless
 from .._noise.source import PathKeys
@@ -27,12 +26,12 @@ from .._stepping.scheme import as_stepping, make_scheme, require_law
 from .._stepping.solvers import Solver, Stepper
 from .._stepping.stability import blow_up_error, require_resolved, unresolved
 from .._stepping.table import StepTable
-from .devices import call_on_devices, on_each_device
 from .sensitivity import run_differentiably
 from .tuning import compiled_kernel
 
-# A run this short takes about a millisecond. It is started without waiting to hear that its input
-# is sound, which would add a tenth of that.
+_AXIS = "paths"  # Of the mesh over which paths are divided.
+# A run with this many draws takes about a millisecond. Calling the plan and the kernel apart would
+# add a tenth to a quarter of that.
 _FEW_DRAWS = 2**22
 
 
@@ -56,11 +55,6 @@ class _Problem(NamedTuple):
     ts: Array
     steps: Any
     from_rows: bool
-    stable_only: bool
-
-    def draws(self, paths: int) -> int:
-        steps = len(self.steps) if is_grid(self.steps) else self.steps
-        return (steps + len(self.ts)) * self.x0.size * (1 if self.from_rows else paths)
 
 
 def simulate(
@@ -99,11 +93,83 @@ def simulate(
     key = as_key(key)
     problem = _as_problem(schedule, x0, ts, steps, solver, from_rows=paths is None)
     paths = as_count(len(problem.x0) if paths is None else paths, "paths", MAX_PATHS)
-    if devices is None and not is_tracing() and problem.draws(paths) <= _FEW_DRAWS:
+    rows = len(problem.ts) + (len(problem.steps) if is_grid(problem.steps) else problem.steps)
+    lanes = problem.x0.size * (1 if problem.from_rows else paths)
+    if devices is None and not is_tracing() and rows * lanes <= _FEW_DRAWS:
         states, sound = _plan_and_run(problem, key, paths)
-        if sound:  # If not, the long way raises the reason.
+        if sound:  # If not, `_checked_plan` raises the reason.
             return states
     return run_plan(_checked_plan(problem), key, paths, devices)
+
+
+def prepare(
+    schedule: Schedule,
+    x0: Numbers,
+    ts: Numbers,
+    steps: StepsLike | None,
+    solver: Solver | None,
+    *,
+    from_rows: bool = False,
+    stable_only: bool = True,
+) -> Plan:
+    """Check a simulation's input, and work out all that does not depend on the key.
+
+    With `from_rows`, each row of `x0` starts one path. Without `stable_only`, steps that blow up
+    are allowed, for a caller who will report that itself.
+    """
+    return _checked_plan(_as_problem(schedule, x0, ts, steps, solver, from_rows), stable_only)
+
+
+def _as_problem(
+    schedule: Schedule, x0: Numbers, ts: Numbers, steps: Any, solver: Solver | None, from_rows: bool
+) -> _Problem:
+    x0 = as_state(x0)
+    ts = as_save_times(schedule, ts, x0.dtype)
+    if from_rows and not x0.ndim:
+        raise ValueError("x0 is one number. Pass paths, or a data set with one start in each row.")
+    shape = x0.shape[1:] if from_rows else x0.shape
+    require_memory((len(ts), *shape), x0.dtype, "Save fewer times.")
+    stepper, steps = as_stepping(schedule, ts, steps, solver, shape)
+    return _Problem(schedule, stepper, x0, ts, steps, from_rows)
+
+
+def _checked_plan(problem: _Problem, stable_only: bool = True) -> Plan:
+    schedule, stepper, x0, ts, steps, from_rows = problem
+    plan, checks = _plan(problem, stable_only)
+    if not is_traced(checks):
+        steppable, affine, stable, resolved = np.asarray(checks)
+        require_law(schedule, stepper, ts, steppable, affine)
+        if not stable:
+            raise blow_up_error(schedule, stepper.name, float(ts[-1]), steps)
+        if not resolved:
+            require_resolved(abs(plan.laws.factor) * abs(x0).max(), plan.laws.std, x0.dtype, ts)
+    return plan._replace(starts=x0) if from_rows else plan
+
+
+@compiled
+def _plan(problem: _Problem, stable_only: bool) -> tuple[Plan, Bool[Array, "4"]]:
+    """The plan without its starts, which would be copied, and which checks it passed.
+
+    Under a trace nobody can read the checks, so a plan that fails one has NaN for its means.
+    """
+    schedule, stepper, x0, ts, steps, from_rows = problem
+    scheme = make_scheme(schedule, stepper, ts, make_grid(ts, steps), x0)
+    magnitude = jnp.abs(scheme.laws.factor) * jnp.max(jnp.abs(x0))
+    resolved = ~unresolved(magnitude, scheme.laws.std, x0.dtype).any()
+    stable = scheme.stable | (not stable_only)
+    start = jnp.zeros(x0.shape[1:], x0.dtype) if from_rows else x0
+    means = nan_unless(stable & resolved, scheme.law(start).mean)
+    steppable = scheme.steppable & jnp.isfinite(scheme.table.noise).all()
+    checks = jnp.stack([steppable, scheme.affine, stable, resolved])
+    return Plan(scheme.table, scheme.laws, means, None, scheme.replaced), checks
+
+
+@compiled_kernel
+def _plan_and_run(problem: _Problem, key: PRNGKeyArray, paths: int) -> tuple[Array, Array]:
+    """The paths, and whether their plan passed every check."""
+    plan, checks = _plan(problem, True)
+    starts = problem.x0 if problem.from_rows else None
+    return run_plan(plan._replace(starts=starts), key, paths), checks.all()
 
 
 def run_plan(
@@ -119,92 +185,67 @@ def run_plan(
         )
     remedy = "Use fewer paths or times, or estimate_moments, which keeps no paths."
     require_memory((paths, *plan.means.shape), plan.means.dtype, remedy, shards)
-    if plan.starts is None:
-        plan = plan._replace(laws=None)  # type: ignore[arg-type]  # Each array slows the call.
-    inputs = (plan._replace(replaced=None), PathKeys.of(key, paths), paths)
+    # Each array that is passed slows the call, so the factors go only with the starts.
+    rows = None if plan.starts is None else (plan.laws.factor, plan.starts)
+    inputs = (plan.table, plan.means, rows, PathKeys.of(key, paths), paths // shards)
     if devices is None:
         return _simulate(*inputs, None)
     return call_on_devices(_simulate, tuple(devices), *inputs)
 
 
-def prepare(
-    schedule: Schedule,
-    x0: Numbers,
-    ts: Numbers,
-    steps: StepsLike | None,
-    solver: Solver | None,
-    *,
-    from_rows: bool = False,
-    stable_only: bool = True,
-) -> Plan:
-    """Check a simulation's input, and work out all that does not depend on the key."""
-    return _checked_plan(_as_problem(schedule, x0, ts, steps, solver, from_rows, stable_only))
-
-
-def _as_problem(
-    schedule: Schedule,
-    x0: Numbers,
-    ts: Numbers,
-    steps: StepsLike | None,
-    solver: Solver | None,
-    from_rows: bool,
-    stable_only: bool = True,
-) -> _Problem:
-    x0 = as_state(x0)
-    ts = as_save_times(schedule, ts, x0.dtype)
-    if from_rows and not x0.ndim:
-        raise ValueError("x0 is one number. Pass paths, or a data set with one start in each row.")
-    shape = x0.shape[1:] if from_rows else x0.shape
-    require_memory((len(ts), *shape), x0.dtype, "Save fewer times.")
-    stepper, steps = as_stepping(schedule, ts, steps, solver, shape)
-    return _Problem(schedule, stepper, x0, ts, steps, from_rows, stable_only)
-
-
-def _checked_plan(problem: _Problem) -> Plan:
-    schedule, stepper, x0, ts, steps, from_rows, _ = problem
-    plan, checks = _plan(problem)
-    if not is_traced(checks):
-        steppable, affine, stable, resolved = np.asarray(checks)
-        require_law(schedule, stepper, ts, steppable, affine)
-        if not stable:
-            raise blow_up_error(schedule, stepper.name, float(ts[-1]), steps)
-        if not resolved:
-            require_resolved(abs(plan.laws.factor) * abs(x0).max(), plan.laws.std, x0.dtype, ts)
-    return plan._replace(starts=x0) if from_rows else plan
-
-
-@compiled
-def _plan(problem: _Problem) -> tuple[Plan, Bool[Array, "4"]]:
-    """The plan without its starts, which would be copied, and the checks that it passed."""
-    schedule, stepper, x0, ts, steps, from_rows, stable_only = problem
-    scheme = make_scheme(schedule, stepper, ts, make_grid(ts, steps), x0)
-    magnitude = jnp.abs(scheme.laws.factor) * jnp.max(jnp.abs(x0))
-    resolved = ~unresolved(magnitude, scheme.laws.std, x0.dtype).any()
-    stable = scheme.stable | (not stable_only)
-    start = jnp.zeros(x0.shape[1:], x0.dtype) if from_rows else x0
-    means = nan_unless(stable & resolved, scheme.law(start).mean)
-    steppable = scheme.steppable & jnp.isfinite(scheme.table.noise).all()
-    checks = jnp.stack([steppable, scheme.affine, stable, resolved])
-    return Plan(scheme.table, scheme.laws, means, None, scheme.replaced), checks
-
-
 @compiled_kernel
-def _plan_and_run(problem: _Problem, key: PRNGKeyArray, paths: int) -> tuple[Array, Array]:
-    plan, checks = _plan(problem)
-    starts = problem.x0 if problem.from_rows else None
-    return run_plan(plan._replace(starts=starts), key, paths), checks.all()
-
-
-@compiled_kernel
-def _simulate(plan: Plan, keys: PathKeys, paths: int, devices: tuple[Any, ...] | None) -> Array:
-    table, laws, means, starts, _ = plan
-    share = paths if devices is None else paths // len(devices)
+def _simulate(
+    table: StepTable,
+    means: Float[Array, "times *shape"],
+    rows: tuple[Float[Array, " times"], Float[Array, "paths *shape"]] | None,
+    keys: PathKeys,
+    share: int,
+    devices: tuple[Any, ...] | None,
+) -> Float[Array, "paths times *shape"]:
+    """`share` paths on each device. `rows` has the factor at each save, and each path's start."""
 
     def run(shared: tuple[StepTable, Array], keys: PathKeys) -> Array:
         return run_differentiably(*shared, keys, share).reshape(share, *means.shape)
 
     divided = run if devices is None else on_each_device(run, share, devices, gather=False)
     states = divided((table, means.reshape(len(means), -1)), keys)
-    if starts is None:
+    if rows is None:
         return states
-    return states + laws.factor.reshape(-1, *[1] * (starts.ndim - 1)) * starts[:, None]
+    factors, starts = rows
+    return states + factors.reshape(-1, *[1] * (starts.ndim - 1)) * starts[:, None]
+
+
+def call_on_devices(function: Callable[..., Array], devices: tuple[Any, ...], *args: Any) -> Array:
+    """`function(*args, devices)`, wherever the arrays are and whatever mesh the caller has set."""
+    if is_traced(args):
+        with jax.sharding.use_abstract_mesh(_mesh(devices).abstract_mesh):
+            return function(*args, devices)
+    # The arguments are small, and from the host can go to any device of any process.
+    on_host = jax.device_get(args)
+    with jax.set_mesh(_mesh(devices)):
+        return function(*on_host, devices)
+
+
+def on_each_device(
+    function: Callable[[Any, PathKeys], Array], paths: int, devices: tuple[Any, ...], gather: bool
+) -> Callable[[Any, PathKeys], Array]:
+    """`function`, run on each device with the keys of that device's own `paths` paths.
+
+    The results are sharded along their first axis. With `gather`, every device gets a stack of all.
+    """
+
+    def on_one(shared: Any, keys: PathKeys) -> Array:
+        result = function(shared, keys.skip(jax.lax.axis_index(_AXIS).astype(jnp.uint32) * paths))
+        return jax.lax.all_gather(result, _AXIS) if gather else result
+
+    return jax.shard_map(
+        on_one,
+        mesh=_mesh(devices),
+        in_specs=PartitionSpec(),
+        out_specs=PartitionSpec(None if gather else _AXIS),
+        check_vma=False,
+    )
+
+
+def _mesh(devices: tuple[Any, ...]) -> Mesh:
+    return Mesh(np.array(devices), (_AXIS,))
