@@ -14,16 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from vpsde_jax._core import workarounds
 
-pytestmark = pytest.mark.fully_compiled
-
 DECAY = diffrax.ODETerm(lambda t, y, args: -y)
-
-
-def on_two_devices(script):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    setup = "import jax, jax.numpy as jnp\nmesh, rows = jax.make_mesh((2,), 'a'), jax.P('a')\n"
-    command = [sys.executable, "-c", setup + script]
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
 def test_new_view_is_needed():
@@ -38,11 +29,15 @@ def test_new_view_is_needed():
 
 def test_high_word_is_needed(rng, monkeypatch):
     assert "jax>=0.10.2" in importlib.metadata.requires("vpsde-jax"), "From 0.12 on, use mulhi."
-    result = on_two_devices(
-        "high = lambda x: jax.lax.mulhi(x, x)\n"
+    script = (
+        "import jax, numpy as np\n"
+        "mesh, high = jax.make_mesh((2,), 'a'), lambda x: jax.lax.mulhi(x, x)\n"
         "each = jax.shard_map(high, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())\n"
-        "jax.jit(each)(jnp.ones(2, 'uint32'))"
+        "jax.jit(each)(np.ones(2, 'uint32'))"
     )
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (result.returncode == 0) == (jax.__version_info__ >= (0, 12)), result.stderr
 
     monkeypatch.setattr(jax, "__version_info__", (0, 10))
@@ -60,6 +55,7 @@ def fusions(function, *args):
 
 
 @on_cpu
+@pytest.mark.fully_compiled
 def test_drawn_once_and_kept_apart_are_needed():
     def shares_the_sine(draw):
         def run(x, number, scale):
@@ -77,6 +73,7 @@ def test_drawn_once_and_kept_apart_are_needed():
 
 
 @on_cpu
+@pytest.mark.fully_compiled
 def test_computed_together_still_orders_the_work(rng):
     def run(x, y, together=workarounds.computed_together):
         x, y = together((x * x, y * y))
@@ -97,15 +94,14 @@ def test_with_transpose_is_needed():
 
 
 def test_with_invariant_inputs_is_needed():
-    result = on_two_devices(
-        "import diffrax as d\n"
-        "term, saves = d.ODETerm(lambda t, y, _: -y), d.SaveAt(ts=[0.5, 1.0])\n"
-        "solve = lambda x: d.diffeqsolve(term, d.Heun(), 0, 1, 0.5, x, saveat=saves).ys[-1]\n"
-        "with jax.set_mesh(mesh):\n"
-        "    x = jax.device_put(jnp.ones(2), rows)\n"
-        "    jax.jit(jax.shard_map(solve, in_specs=rows, out_specs=rows))(x)"
-    )
-    assert "diffrax/_integrate.py" in result.stderr
+    def solve(x):
+        saves = diffrax.SaveAt(ts=[0.5, 1.0])
+        return diffrax.diffeqsolve(DECAY, diffrax.Euler(), 0, 1, 0.5, x, saveat=saves).ys[-1]
+
+    mesh, rows = jax.make_mesh((1,), "a", (jax.sharding.AxisType.Auto,)), jax.P("a")
+    with pytest.raises(Exception) as refusal:
+        jax.eval_shape(jax.shard_map(solve, mesh=mesh, in_specs=rows, out_specs=rows), np.ones(2))
+    assert any(entry.path.match("diffrax/_integrate.py") for entry in refusal.traceback)
 
 
 def test_with_forward_mode_is_needed():
@@ -127,11 +123,17 @@ def test_step_clock_is_needed():
         diffrax.diffeqsolve(DECAY, diffrax.Euler(), 0, 1, None, 1.0, stepsize_controller=controller)
 
 
+def test_the_step_clock_ends_at_zero():
+    assert_array_equal(workarounds.step_clock(2, np.float32), [-2, -1, 0])
+
+
 def test_clock_direction_is_needed(key):
     # With no noise and a drift of t, any solver of order 2 goes from 0 at t = 1 to -½ at t = 0.
-    path = diffrax.VirtualBrownianTree(0, 1, 0.1, (), key, diffrax.SpaceTimeLevyArea)
+    path = diffrax.UnsafeBrownianPath((), key, diffrax.SpaceTimeLevyArea)
     terms = diffrax.MultiTerm(
         diffrax.ODETerm(lambda t, y, _: t), diffrax.ControlTerm(lambda t, y, _: 0.0, path)
     )
-    end = diffrax.diffeqsolve(terms, diffrax.ShARK(), 1.0, 0.0, -0.25, 0.0).ys[0]
+    forward = diffrax.ForwardMode()
+    end = diffrax.diffeqsolve(terms, diffrax.ShARK(), 1.0, 0.0, -0.25, 0.0, adjoint=forward).ys[0]
     assert abs(end + 0.5) > 0.01
+    assert_array_equal(workarounds.clock_direction(np.float32(1), np.float32([0, 2])), [-1, 1])

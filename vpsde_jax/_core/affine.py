@@ -1,6 +1,11 @@
 """The affine Gaussian map, of which every law in this package is made.
 
-A process is the map from one time to another, and a solver is the map of each step.
+A process is the map from one time to another, and a solver is the map of each step. Write a map as
+(f, s, v), for x ↦ f·x + s + N(0, v). There are two operations:
+
+- `then` composes: (f₁, s₁, v₁) and then (f₂, s₂, v₂) is (f₂f₁, f₂s₁ + s₂, f₂²v₁ + v₂).
+- `reversed` is Bayes' rule. If x is N(m, p), the output y has the variance T = f²p + v, and x given
+  y is the map (fp/T, (vm - fps)/T, pv/T).
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +17,9 @@ from jaxtyping import Array, Float
 
 from .meshes import varying_like
 from .numerics import safe_sqrt
+
+# Fewer maps than this are quickest to compose by doubling alone. More go in runs of this length.
+_MANY_MAPS, _RUN_LENGTH = 4096, 16
 
 
 class AffineMap(NamedTuple):
@@ -29,6 +37,7 @@ class AffineMap(NamedTuple):
 
     @classmethod
     def of_growth(cls, growth: Array, shift: Any = 0, variance: Any = 0) -> "AffineMap":
+        """The map whose factor is 1 + growth."""
         zero = jnp.zeros_like(growth)
         return cls(1 + growth, growth, zero + shift, zero + variance)
 
@@ -37,6 +46,7 @@ class AffineMap(NamedTuple):
         return safe_sqrt(self.variance)
 
     def mean(self, x: Array) -> Array:
+        """The mean of the image of x."""
         return self.factor * x + self.shift
 
     def each(self, function: Any) -> "AffineMap":
@@ -46,6 +56,7 @@ class AffineMap(NamedTuple):
     def then(self, later: "AffineMap") -> "AffineMap":
         """This map, followed by `later`."""
         growth = later.growth + later.factor * self.growth
+        # Near 1 the growth has more digits, and near 0 the product has.
         factor = jnp.where(jnp.abs(growth) < 0.5, 1 + growth, later.factor * self.factor)
         variance = later.variance + later.factor**2 * self.variance
         return AffineMap(factor, growth, later.mean(self.shift), variance)
@@ -62,14 +73,14 @@ class AffineMap(NamedTuple):
         return AffineMap(factor, factor - 1, shift, variance * added / total)
 
     def accumulated(self) -> "AffineMap":
-        """For maps along one axis, each one after all that come before it.
+        """For maps along one axis, the composition of the first 1, the first 2, and so on.
 
         A sequential float32 loop drifts by 1e-3 in 100,000 steps, and `associative_scan` is slow
         to compile. So this steps through short runs side by side, then joins them by doubling.
         """
         length = len(self.growth)
         # Runs save work but add launches, which pays only for many maps on a CPU.
-        short = 16 if jax.default_backend() == "cpu" and length > 4096 else 1
+        short = _RUN_LENGTH if jax.default_backend() == "cpu" and length > _MANY_MAPS else 1
         runs = self.each(lambda x: jnp.pad(x, (0, -length % short)).reshape(-1, short).T)
         count = runs.growth.shape[1]
         identity = AffineMap.of_growth(jnp.zeros(count, self.growth.dtype))
@@ -79,6 +90,7 @@ class AffineMap(NamedTuple):
             return (run.then(step),) * 2
 
         def shifted(maps: AffineMap, places: Array | int) -> AffineMap:
+            """The maps moved later by `places`, behind maps that do nothing."""
             padded = jax.tree.map(jnp.append, identity, maps)
             return padded.each(lambda x: lax.dynamic_slice_in_dim(x, count - places, count))
 

@@ -1,19 +1,21 @@
-"""`jit` for library code, whose cache must not show."""
+"""`jit` for library code: a call gives what it would if nothing had been compiled before.
+
+`jax.jit` knows a function by its identity, so it would miss a change in anything that a user's
+function reads. It also obeys the caller's mesh and modes, which were set for the caller's own code.
+"""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from .meshes import with_shardings_hidden
+from .meshes import Result, with_shardings_hidden
 from .workarounds import new_view
-
-Result = TypeVar("Result")
 
 _ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
 # How many compilations a function keeps. One of a user's code takes about 10 MB, and a loop can
@@ -42,12 +44,14 @@ def numpy_promotion() -> Iterator[None]:
 def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
     """`jax.jit` in which arrays are traced, all else is static, and `UserCode` is read afresh.
 
-    `options` go to XLA, unless the call is inside another trace.
+    `options` go to XLA, unless the call is inside another trace, where JAX refuses them.
     """
 
     def specialise(
         structure: Any, static: tuple[Any, ...], has_user_code: bool, outermost: bool
     ) -> Callable[..., Result]:
+        """The function of the arrays alone. `static` has None in the place of each array."""
+
         def with_static(*arrays: Any) -> Result:
             remaining = iter(arrays)
             leaves = [next(remaining) if held is None else held[1] for held in static]

@@ -1,8 +1,7 @@
 """Checks and conversions that the public functions share.
 
-Shapes are always checked. Values are checked when they are concrete.
-
-PyTorch tensors as NumPy arrays, without importing PyTorch.
+Shapes are always checked. Values are checked when they are concrete. Under a trace they cannot be,
+so there the caller marks a bad value with `nan_unless`.
 """
 
 import functools
@@ -30,7 +29,10 @@ def is_traced(*trees: Any) -> bool:
 
 
 def on_host(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a function that needs concrete values. Inside a trace it works on constants alone."""
+    """Decorate a function that needs concrete values, so that it refuses traced ones.
+
+    Called on constants inside a trace, it leaves that trace and runs at once.
+    """
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -150,7 +152,8 @@ def first_index(mask: Any) -> tuple[int, ...]:
 def from_torch(value: Any) -> Any:
     """A tensor, or a list of them, as a NumPy array of the same type. Anything else is unchanged.
 
-    The tensor may be on any device, and may require gradients.
+    The tensor may be on any device, and may require gradients. This is the package's one adapter
+    for PyTorch's tensors, and it does not import PyTorch.
     """
     if isinstance(value, list | tuple) and value and _is_tensor(value[0]):
         return np.stack([from_torch(each) for each in value])

@@ -32,14 +32,17 @@ def with_shardings_hidden(function: Callable[..., Result], arrays: Any, gather: 
 
 
 def empty_beside(shape: tuple[int, ...], dtype: Any, *others: Any) -> Array:
-    """An array that is not filled, which a loop can fill with values made from `others`."""
+    """An uninitialised array, of a type that a loop can fill with values made from `others`."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(others))
     wholes = (NamedSharding(mesh, PartitionSpec()) for mesh in meshes if mesh.explicit_axes)
     return varying_like(lax.empty(shape, dtype, out_sharding=next(wholes, None)), *others)
 
 
 def varying_like(x: Array, *others: Any) -> Array:
-    """Inside `shard_map`, a loop's first state must vary over the devices as its later ones do."""
+    """`x`, marked as differing between the devices of a `shard_map` wherever `others` do.
+
+    A loop's first state needs this, since its type must be that of the later ones.
+    """
     missing = varying_axes(others) - varying_axes(x)
     return lax.pcast(x, tuple(missing), to="varying") if missing else x
 

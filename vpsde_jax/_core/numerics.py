@@ -56,7 +56,7 @@ def bisect(reached: Callable[[Array], Array], end: Float[Array, "*n"]) -> Float[
         return jnp.where(there, low, middle + 1), jnp.where(there, middle, high)
 
     last = lax.bitcast_convert_type(end, integer)
-    # Inside `shard_map`, one turn outside the loop gives the bounds their final type.
+    # Inside `shard_map`, one halving outside the loop gives the bounds their final type.
     bounds = halve(0, (jnp.zeros_like(last), last))
     return lax.bitcast_convert_type(
         lax.fori_loop(1, 8 * integer.itemsize, halve, bounds)[1], end.dtype

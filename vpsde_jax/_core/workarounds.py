@@ -5,7 +5,7 @@ Each has a test in tests/core/test_workarounds.py that fails once it is no longe
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,15 +14,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Integer, UInt32
 
-from .meshes import varying_axes, varying_like
-
-Result = TypeVar("Result")
+from .meshes import Result, varying_axes, varying_like
 
 
 def new_view(leaf: Any) -> Any:
-    """JAX 0.10 to 0.12 remember, by its identity, the type to which a NumPy array was converted.
+    """A NumPy array as a new object, with the same data. Any other leaf is unchanged.
 
-    After a float32 trace has captured one, using it under `enable_x64` crashes. A new view is safe.
+    JAX 0.10 to 0.12 remember, by an array's identity, the type to which they converted it. So after
+    a float32 trace has captured an array, using the same object under `enable_x64` crashes.
     """
     return leaf.view() if type(leaf) is np.ndarray else leaf
 
@@ -40,8 +39,9 @@ def high_word(multiplier: np.uint32, x: UInt32[Array, "..."]) -> UInt32[Array, "
 def computed_together(words: Result) -> Result:
     """The same integers, each made to wait for all the others.
 
-    XLA:CPU emits one chain of dependent operations after another, and the CPU stalls on each. It
-    does not see that this dependence is idle. LLVM does and removes it, but keeps the order.
+    XLA:CPU emits one chain of dependent operations after another, and the CPU stalls on each. So
+    every word is combined with a zero that is computed from all of them. XLA then interleaves the
+    chains, and LLVM removes the zero but keeps that order.
     """
     if jax.default_backend() != "cpu":
         return words
@@ -55,10 +55,10 @@ def drawn_once(
     stored: Callable[[Any, Array], Any],
     unpack: Callable[[Any], Result],
 ) -> Callable[[Any, Array, Array], Result]:
-    """A function of a source, a number and coefficients, which gives `fused(source, number)`.
+    """`fused(source, number)`, as a function that also takes the coefficients of those normals.
 
-    Under a vmap over the coefficients alone, XLA would draw those normals again for each. There it
-    gives the same ones as `unpack(stored(source, number))`.
+    The coefficients are there to show when a vmap is over them alone. XLA would then draw the same
+    normals again for each, so they are stored once, and read by `unpack(stored(source, number))`.
     """
     draw = jax.custom_batching.custom_vmap(lambda source, number, _: fused(source, number))
 
@@ -155,10 +155,10 @@ def with_forward_mode(tree: Result) -> Result:
 
 
 def step_clock(steps: int, dtype: Any) -> Float[Array, " steps+1"]:
-    """Times for `diffeqsolve` that only count the steps, up to 0.
+    """The times -steps, ..., -1, 0, with which `diffeqsolve` only counts the steps.
 
-    It snaps a real time near the end to the end, and refuses the empty steps that pad a grid. It
-    snaps nothing to 0.
+    Real times will not do. It refuses the empty steps that pad a grid, and it moves any time that
+    is within rounding of the end to the end. If the end is 0, no other time is that near.
     """
     return jnp.arange(-steps, 1).astype(dtype)
 

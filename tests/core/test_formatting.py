@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import vpsde_jax as vp
+from vpsde_jax._core.formatting import format_table, format_value, json_ready
 
 TABLE = vp.Discrete([0.125, 0.25, 0.5])
 PRINTED = {
@@ -45,3 +46,26 @@ def test_results_show_their_values():
     assert "exact_mean=[2], " in repr(vp.verify.Comparison(*np.arange(6)[:, None]))
     report = vp.Report("pass", "", [], {"ts": np.array([0.1, 1]), "steps": np.arange(99.0)})
     assert str(report).endswith("Run: ts=[0.1, 1.0], steps=<float64[99] from 0.0 to 98.0>")
+
+
+def test_up_to_24_numbers_are_shown():
+    assert format_value(np.ones(24, int)) == str([1] * 24)
+    assert format_value(np.arange(25, dtype="i4")) == "<int32[25] from 0 to 24>"
+
+
+def test_arrays_that_cannot_be_read_show_their_type(key):
+    deleted = jax.device_put(np.ones(2, "f4"))
+    deleted.delete()
+    assert [format_value(deleted), format_value(key)] == ["<float32[2]>", "<key<fry>[]>"]
+
+
+def test_a_table_is_aligned_with_five_digits_and_dashes():
+    rows = [{"a": 1 / 3, "name": None}, {"a": np.nan, "name": "b"}, {"a": 1234567, "name": ""}]
+    assert format_table(rows) == "      a  name\n0.33333     -\n      -     b\n1234567"
+    assert format_table([]) == ""
+
+
+def test_json_has_plain_values_and_none_for_what_is_not_finite():
+    ready = json_ready({"a": (np.float32(0.5), np.array([np.inf, 1])), "b": float("nan")})
+    assert ready == {"a": [0.5, [None, 1]], "b": None}
+    assert type(ready["a"][0]) is float

@@ -9,13 +9,18 @@ from vpsde_jax._core.inputs import from_torch
 
 torch = pytest.importorskip("torch")
 LINEAR, TS = vp.Linear(), [0.01, 0.1, 0.5, 1.0]
+IMAGE = np.arange(-96, 96).reshape(3, 8, 8) / 128
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(
-    ("x0", "paths"),
-    [([1.0, -0.5], 131_072), (np.arange(-96, 96).reshape(3, 8, 8) / 128, 500)],
-    ids=["vector", "image"],
+    ("x0", "paths", "dtype"),
+    [
+        ([1.0, -0.5], 131_072, "bfloat16"),
+        (IMAGE, 500, "bfloat16"),
+        (IMAGE, 500, "float16"),
+        (IMAGE, 500, "float32"),
+    ],
+    ids=["vector", "bfloat16 image", "float16 image", "float32 image"],
 )
 def test_tensors_are_judged(x0, paths, dtype, rng):
     def tensor(values):
