@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import vpsde_jax as vp
-from vpsde_jax._laws.components import posterior_moments
 
 LINEAR, WEIGHTS = vp.Linear(), np.array([0.3, 0.7])
 
@@ -23,24 +22,23 @@ def parameters(size):
 
 
 def by_bayes(x, t):
-    """log p(x), E[x₀], E[x₀²] and E[ε] at one point, from each component's precision."""
+    """log p(x), E[x₀] and E[ε] at one point, from each component's precision."""
     alpha, identity = np.exp(-oracles.gamma(t)), np.eye(len(x))
-    noise, joint, moments = 1 - alpha**2, [], []
+    noise, joint, centres = 1 - alpha**2, [], []
     for weight, mean, covariance in zip(*parameters(len(x)), strict=True):
         noised = stats.multivariate_normal(alpha * mean, alpha**2 * covariance + noise * identity)
         joint.append(weight * noised.pdf(x))
         spread = np.linalg.inv(np.linalg.inv(covariance) + alpha**2 / noise * identity)
-        centre = spread @ (np.linalg.solve(covariance, mean) + alpha / noise * x)
-        moments.append([centre, centre**2 + np.diag(spread)])
-    x0, square = np.average(moments, axis=0, weights=joint)
-    return np.log(sum(joint)), x0, square, (x - alpha * x0) / noise**0.5
+        centres.append(spread @ (np.linalg.solve(covariance, mean) + alpha / noise * x))
+    x0 = np.average(centres, axis=0, weights=joint)
+    return np.log(sum(joint)), x0, (x - alpha * x0) / noise**0.5
 
 
 @pytest.mark.parametrize(("size", "t"), [(2, np.array([0.1, 0.3, 0.6])), (5, 0.3)])
 def test_the_ideal_networks(size, t, rng, x64):
     mixture, x = vp.Mixture(*parameters(size)), rng.standard_normal((3, size))
     times = np.broadcast_to(t, 3)
-    _, x0, _, noise = map(np.array, zip(*map(by_bayes, x, times), strict=True))
+    _, x0, noise = map(np.array, zip(*map(by_bayes, x, times), strict=True))
     alpha = np.exp(-oracles.gamma(times))[:, None]
     sigma = np.sqrt(1 - alpha**2)
     expected = {
@@ -54,13 +52,12 @@ def test_the_ideal_networks(size, t, rng, x64):
         assert_allclose(found, expected[name], 1e-9, 1e-12, err_msg=name)
 
 
-def test_the_noised_density_and_the_posterior_s_moments(rng, x64):
+def test_the_noised_density_and_its_score(rng, x64):
     mixture, x = vp.Mixture(*parameters(2)), rng.standard_normal(2)
-    log_density, x0, square, noise = by_bayes(x, 0.3)
+    log_density, _, noise = by_bayes(x, 0.3)
     noised, law = mixture.noised(LINEAR, 0.3), LINEAR.map_to(0.3)
     assert_allclose(noised.log_prob(x), log_density, 1e-10)
     assert_allclose(noised.score(x), -noise / np.sqrt(law.variance), 1e-9, 1e-12)
-    assert_allclose(posterior_moments(mixture.components, law, x), [x0, square], 1e-9, 1e-12)
 
 
 def test_samples_have_the_mixture_s_law(key):

@@ -77,22 +77,6 @@ def denoised(
     return _join(x0, x), -_join(pull, x)
 
 
-@compiled
-def posterior_moments(
-    data: Components, law: AffineMap, x: Float[Array, "*n d"]
-) -> tuple[Float[Array, "*n d"], Float[Array, "*n d"]]:
-    """Given x = αx₀ + σε, the expected x₀ and x₀² in each coordinate."""
-    data, noised = data.cast(x.dtype), data.through(law)
-    spreads = law.variance * jnp.linalg.solve(noised.covariances, data.covariances)
-
-    def given(k: Array, pull: Vector) -> tuple[Vector, Vector]:
-        mean = _posterior_mean(data, law.factor, k, pull)
-        return mean, [m**2 + v for m, v in zip(mean, _split(spreads[k].diagonal()), strict=True)]
-
-    mean, square = _average_over_components(noised, x, given)[1]
-    return _join(mean, x), _join(square, x)
-
-
 def _posterior_mean(data: Components, alpha: Array, k: Array, pull: Vector) -> Vector:
     shift = _apply(alpha * data.covariances[k], pull)
     return [a + b for a, b in zip(_split(data.means[k]), shift, strict=True)]
