@@ -1,5 +1,6 @@
 """A mixture's density and ideal networks, against Bayes' rule in SciPy."""
 
+import jax
 import numpy as np
 import oracles
 import pytest
@@ -87,3 +88,11 @@ def test_samples_have_the_mixture_s_law(key):
 def test_refusals_name_their_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_slope_in_a_weight_of_zero_counts_points_far_from_the_first_mode():
+    weights, means, stds = np.array([0.5, 0, 0.5]), np.array([-3.0, 0, 1]), np.array([0.1, 1, 1])
+    mixture = vp.Mixture(weights, means[:, None], stds[:, None, None] ** 2)
+    densities = stats.norm.pdf(0.5, means, stds)
+    slopes = jax.grad(lambda mixture: mixture.log_prob(np.array([0.5])))(mixture).weights
+    assert_allclose(slopes, densities / (weights @ densities) - 1, 1e-5)

@@ -114,7 +114,8 @@ def _average_over_components(
         new = factors[k] * jnp.exp(jnp.minimum(log_joint - top, largest_exponent))
         return (top, jax.tree.map(lambda a, b: old * a + new * b, sums, values)), None
 
-    numbers = (jnp.arange(len(present)) + present.argmax()) % len(present)
+    # Terms of weight 0 come last, or the limit on their exponent could bind below the true peak.
+    numbers = jnp.argsort(~present, stable=True)
     (peak, (total, sums)), _ = jax.lax.scan(add_term, term(numbers[0]), numbers[1:])
     log_density = (peak + jnp.log(total)).reshape(x.shape[:-1])
     return log_density, jax.tree.map(lambda value: value / total, sums)
