@@ -9,13 +9,10 @@ from ..._core.formatting import Row
 from ..._core.inputs import first_index, on_host
 from ..._schedules.base import Schedule, as_schedule
 from .._report import Report, run_settings
-from .calls import Fault
 from .diagnosis import diagnose, rounded_betas
 from .levels import levels_at
-from .linear_function import LinearFunction, place_of
-from .probe import Probe, as_shape, probed_times
-from .quantities import NOISING, Formula, Given, Returned, as_formula
-from .reference import Coefficients, Reference
+from .probe import Defect, LinearFunction, Probe, as_shape, of_time_alone, place_of, probed_times
+from .quantities import NOISING, Coefficients, Formula, Given, Reference, Returned, as_formula
 
 AddNoise = Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
 
@@ -79,86 +76,75 @@ def formula(
         ValueError: If `given` does not determine `returns`, or the function maps none of the shapes
             tried to itself.
     """
-    due, schedule = as_formula(given, returns), as_schedule(schedule)
-    _require_possible(due, schedule, shape)
+    claim, schedule = as_formula(given, returns), as_schedule(schedule)
+    if returns.startswith("posterior") and schedule.entries is None:
+        raise ValueError(
+            f"{returns} is that of a table's step from index k to k - 1, and {schedule} is not a "
+            "table. Pass Discrete(betas), or ddpm.discretize(schedule, steps)."
+        )
+    if not given and shape is not None:
+        raise ValueError(f"With given=(), fn(t) takes no examples. Leave out shape={shape}.")
     shape = None if shape is None else as_shape(shape)
     times, labels = probed_times(schedule)
     with np.errstate(all="ignore"):
-        levels = levels_at(schedule, times)
-        true = due.reference(levels)
+        true = claim.reference(levels_at(schedule, times))
         probed, left_out = np.flatnonzero(true.defined), labels[~true.defined]
         if not probed.size:
-            raise _undetermined(due, schedule)
+            raise ValueError(
+                f"On {schedule}, there is no time at which given={claim.given} determines a finite "
+                f'{returns}. Give two arrays that are not multiples of each other, such as "xt" '
+                'and "noise".'
+            )
         true, labels = true.take(probed), labels[probed]
-        if due.given:
-            linear = LinearFunction(fn, due.given, labels, due.cancellation(levels)[probed])
-        else:
-            linear, shape = LinearFunction.of_time_alone(fn, labels), ()
-        probe = Probe(linear, true, shape)
-        rows: list[Row] = []
-        fault = None
+        if not given:
+            fn, shape = of_time_alone(fn, labels), ()
+        probe = Probe(LinearFunction(fn, claim.given or ("1",), labels, true), shape)
+        rows, defect = [], None
         try:
             observed = probe.coefficients()
-        except Fault as raised:
-            fault = raised
-        else:
-            rows = _rows(observed, true, due, labels)
-            if (mistake := rounded_betas(observed, due, schedule)) is not None:
-                fault = Fault("coefficients", mistake)
+            rows = _rows(observed, true, claim, labels)
+            if (mistake := rounded_betas(observed, claim, schedule)) is not None:
+                defect = Defect("coefficients", mistake)
             elif true.misfit(observed).max() > 1:
-                mistake = diagnose(observed, due, schedule, times, probed)
-                fault = _wrong_coefficients(observed, true, due, labels, mistake)
+                mistake = diagnose(observed, claim, schedule, times, probed)
+                defect = _wrong_coefficients(observed, true, claim, labels, mistake)
+        except Defect as raised:
+            defect = raised
 
     settings = run_settings(
         schedule=repr(schedule),
-        **({} if due == NOISING else due._asdict()),
-        shape=probe.shape if due.given else None,
+        **({} if claim == NOISING else claim._asdict()),
+        shape=probe.shape if given else None,
         times_probed=len(probed),
         times_left_out=len(left_out) or None,
     )
-    if fault is None:
-        message = _pass_message(due, len(probed), probe.shape, chosen=shape is None)
-        return Report("pass", message + _on_left_out(left_out), rows, settings)
-    examples = f" The examples have shape {probe.shape}." if due.given else ""
-    message = f"{fault.diagnosis}.{fault.detail}{examples}{_on_left_out(left_out)}"
-    return Report("fail", message, rows, settings, cause=fault.cause, diagnosis=fault.diagnosis)
-
-
-def _require_possible(due: Formula, schedule: Schedule, shape: Sequence[int] | None) -> None:
-    if due.returns.startswith("posterior") and schedule.entries is None:
-        raise ValueError(
-            f"{due.returns} is that of a table's step from index k to k - 1, and {schedule} is not "
-            "a table. Pass Discrete(betas), or ddpm.discretize(schedule, steps)."
-        )
-    if not due.given and shape is not None:
-        raise ValueError(f"With given=(), fn(t) takes no examples. Leave out shape={shape}.")
-
-
-def _undetermined(due: Formula, schedule: Schedule) -> ValueError:
-    return ValueError(
-        f"On {schedule}, there is no time at which given={due.given} determines a finite "
-        f'{due.returns}. Give two arrays that are not multiples of each other, such as "xt" and '
-        '"noise".'
-    )
+    if defect is None:
+        advice = " If yours have another shape, pass it as shape=." if shape is None else ""
+        extent = f"at all {len(probed):,} times probed, to float32 rounding"
+        message = f"{_in_words(claim, probe.shape)} {extent}.{advice}{_on_left_out(left_out)}"
+        return Report("pass", message, rows, settings)
+    examples = f" The examples have shape {probe.shape}." if given else ""
+    message = f"{defect.diagnosis}.{defect.detail}{examples}{_on_left_out(left_out)}"
+    return Report("fail", message, rows, settings, cause=defect.cause, diagnosis=defect.diagnosis)
 
 
 def _wrong_coefficients(
-    observed: Coefficients, true: Reference, due: Formula, labels: np.ndarray, mistake: str | None
-) -> Fault:
+    observed: Coefficients, true: Reference, claim: Formula, labels: np.ndarray, mistake: str | None
+) -> Defect:
     if not (finite := np.isfinite(observed).all(axis=0)).all():
         symptom = f"the result is NaN or infinite at {place_of(labels[first_index(~finite)])}"
-        return Fault("non-finite", f"{mistake}; and {symptom}" if mistake else symptom)
+        return Defect("non-finite", f"{mistake}; and {symptom}" if mistake else symptom)
     misfit = true.misfit(observed).max(axis=0)
     where, values = f"worst at {place_of(labels[misfit.argmax()])}", ""
-    if not due.given:
+    if not claim.given:
         pairs = (
             f"{observed[0, i]:.6g} for {true.exact[0, i]:.6g} at {place_of(labels[i])}"
             for i in _first_wrong(misfit)
         )
         values = f" It gives {', and '.join(pairs)}."
     if mistake is None:
-        return Fault("coefficients", f"no known mistake fits, and it is {where}", values)
-    return Fault("coefficients", mistake, f" It is {where}.{values}")
+        return Defect("coefficients", f"no known mistake fits, and it is {where}", values)
+    return Defect("coefficients", mistake, f" It is {where}.{values}")
 
 
 def _first_wrong(misfit: np.ndarray) -> np.ndarray:
@@ -166,17 +152,12 @@ def _first_wrong(misfit: np.ndarray) -> np.ndarray:
     return np.flatnonzero(misfit > 1)[:2]
 
 
-def _pass_message(due: Formula, times: int, shape: tuple[int, ...] | None, chosen: bool) -> str:
-    if due == NOISING:
-        claim = f"add_noise is α·x0 + σ·noise on examples of shape {shape},"
-    elif due.given:
-        claim = (
-            f"fn gives {due.returns} from {' and '.join(due.given)} on examples of shape {shape},"
-        )
-    else:
-        claim = f"fn(t) is the {due.returns}"
-    advice = " If yours have another shape, pass it as shape=." if chosen else ""
-    return f"{claim} at all {times:,} times probed, to float32 rounding.{advice}"
+def _in_words(claim: Formula, shape: tuple[int, ...] | None) -> str:
+    if not claim.given:
+        return f"fn(t) is the {claim.returns}"
+    gives = f"fn gives {claim.returns} from {' and '.join(claim.given)}"
+    words = "add_noise is α·x0 + σ·noise" if claim == NOISING else gives
+    return f"{words} on examples of shape {shape},"
 
 
 def _on_left_out(labels: np.ndarray) -> str:
@@ -189,15 +170,16 @@ def _on_left_out(labels: np.ndarray) -> str:
     return f" Where the formula is infinite or undefined, to float32 rounding, {which} left out."
 
 
-def _rows(observed: Coefficients, true: Reference, due: Formula, labels: np.ndarray) -> list[Row]:
+def _rows(observed: Coefficients, true: Reference, claim: Formula, labels: np.ndarray) -> list[Row]:
+    """The true and the observed coefficients, at a few times."""
     misfit = true.misfit(observed).max(axis=0)
     shown = np.union1d(np.linspace(0, len(labels) - 1, _ROWS).round().astype(int), misfit.argmax())
-    if due == NOISING:
+    if claim == NOISING:
         columns = [("alpha", "x0_factor"), ("sigma", "noise_factor")]
-    elif due.given:
-        columns = [(f"{name}_due", f"{name}_factor") for name in due.given]
+    elif claim.given:
+        columns = [(f"{name}_exact", f"{name}_factor") for name in claim.given]
     else:
-        columns, shown = [(due.returns, "observed")], np.union1d(shown, _first_wrong(misfit))
+        columns, shown = [(claim.returns, "observed")], np.union1d(shown, _first_wrong(misfit))
     rows = []
     for i in shown:
         row = {"t": labels[i].item()}
