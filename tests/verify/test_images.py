@@ -5,7 +5,7 @@ import pytest
 from oracles import gamma
 
 import vpsde_jax as vp
-from vpsde_jax.verify._statistics.regions import tilings
+from vpsde_jax.verify._statistics.findings import parts
 
 LINEAR, TS, IMAGE = vp.Linear(), np.array([0.01, 0.1, 0.5, 1.0]), (3, 32, 32)
 
@@ -105,7 +105,7 @@ def test_a_row_within_the_tolerance_does_not_fail(rng):
 
 def test_each_box_is_averaged_where_its_name_says(rng):
     x = rng.standard_normal((3, 9, 21))
-    for tiling in tilings(x.shape):
+    for tiling in parts(x.shape):
         for box, average in enumerate(tiling.averages(x.reshape(1, 1, -1)).ravel()):
             assert average == pytest.approx(eval(tiling.name(box).split(" (")[0], {"x": x}).mean())
 

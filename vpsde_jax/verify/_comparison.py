@@ -62,17 +62,15 @@ def compare(samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers) -> C
 
 
 def has_own_starts(shape: tuple[int, ...], times: int, state: tuple[int, ...]) -> bool:
-    """Whether an x0 of shape `state` has a row for each path. If it fits neither way, say why."""
+    """Whether an x0 of shape `state` has a row for each path. Refuse samples that fit neither.
+
+    `shape` is the samples', and `times` is the length of `ts`.
+    """
     if state and shape == (state[0], times, *state[1:]):
         return True
-    require_sample_shape(shape, times, state)
-    return False
-
-
-def require_sample_shape(shape: tuple[int, ...], times: int, state: tuple[int, ...]) -> None:
-    """Refuse samples that are not `(paths, times, *state)`, saying what they look like."""
     if shape[1:] == (times, *state) and shape[0]:
-        return
+        return False
+    # Each hint is more specific than those before it.
     hint = "There must be at least one path, and x0 must have the shape of one state."
     if len(shape) == 1 + len(state) > 1 and shape[2:] == state[1:]:
         hint = (
@@ -103,6 +101,7 @@ def _compare(samples: Float[Array, "paths *cells"], exact: Gaussian) -> Comparis
     scale = jnp.where(noisy, exact.variance, 1)
     mean_z = shift * jnp.sqrt(paths / scale)
     variance_z = wilson_hilferty(jnp.where(noisy, variance / scale, 1), paths - 1)
+    # Where σ = 0 the samples must equal the mean, to the rounding of a few operations.
     still = (jnp.abs(deviations) <= 4 * jnp.finfo(samples.dtype).eps * jnp.abs(means)).all(axis=0)
     zs = (jnp.where(noisy, z, jnp.where(still, 0, jnp.inf)) for z in (mean_z, variance_z))
     return Comparison(exact.mean + shift, variance, exact.mean, exact.variance, *zs)

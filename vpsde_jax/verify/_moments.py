@@ -1,5 +1,10 @@
-"""A verdict on this package's own simulation."""
+"""A verdict on this package's own simulation.
 
+The scheme's law is known exactly, so its bias needs no sampling, and the paths are tested against
+that law with no tolerance. Only the first paths are kept. A longer run streams its moments.
+"""
+
+import dataclasses
 from typing import Any
 
 import diffrax
@@ -14,11 +19,11 @@ from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike, default_times, is_grid, times_up_to
 from .._stepping.solvers import Solver, name_of
 from ..convergence._bias import steps_needed
-from ._forward import chunks_of, describe_bias, forward_settings, require_concrete, save_times
-from ._report import Report
-from ._statistics.evidence import gather_evidence, head_paths
-from ._statistics.law import Law, spacing_of
-from ._statistics.verdict import Standard, judge
+from ._report import Report, run_settings
+from ._samples import require_concrete, save_times
+from ._statistics.evidence import chunks_of, gather_evidence, head_paths
+from ._statistics.law import Law, Standard, spacing_of
+from ._statistics.verdict import judge
 
 # Not zero, which would hide a wrong mean, and two coordinates, which could share noise.
 DEFAULT_X0 = (1.0, -0.5)
@@ -64,67 +69,43 @@ def moments(
     require_concrete(schedule, x0, ts, steps, key)
     x0, ts, steps = map(from_torch, (x0, ts, steps))
     key, paths = as_key(key), as_count(paths, "paths", MAX_PATHS)
+    tolerance, false_alarm = float(tolerance), float(false_alarm)
     standard = Standard(
-        float(tolerance),
-        float(false_alarm),
-        trajectories=True,
-        against_scheme=True,
-        own_simulation=True,
+        tolerance, false_alarm, trajectories=True, against_scheme=True, own_simulation=True
     )
     x0 = as_state(DEFAULT_X0 if x0 is None else x0)
     times = save_times(schedule, default_times(schedule) if ts is None else ts)
     plan = prepare(schedule, x0, times, steps, solver, stable_only=False)
-    law = Law.of_scheme(plan, times)
-    exact = Law.exact(schedule, x0, times)
-    settings = forward_settings(
-        schedule,
-        x0,
-        times,
-        standard,
+    law, exact = Law.of_scheme(plan, times), Law.exact(schedule, x0, times)
+    steps = np.asarray(steps, np.float64) if is_grid(steps) else steps
+    settings = run_settings(
+        schedule=repr(schedule),
+        x0=np.asarray(x0),
+        ts=times,
         key=key,
         paths=paths,
         steps=steps,
         solver=name_of(solver),
         dtype=x0.dtype.name,
         backend=jax.default_backend(),
+        tolerance=tolerance,
+        false_alarm=false_alarm,
     )
 
     head = np.asarray(run_plan(plan, key, min(paths, head_paths(law.mean.size))))
     with np.errstate(all="ignore"):
-        bias = np.nan_to_num(law.bias(exact), nan=np.inf, posinf=np.inf, neginf=-np.inf)
-        biased = np.abs(bias).max() > tolerance
+        biased = np.abs(law.bias(exact)).max() > tolerance
         longer_run = None
         # More paths cannot undo a bias.
         if paths > len(head) and not biased:
             longer_run = stream_moments(plan, key, paths, progress)
-        chunks = chunks_of(head, law, None)
-        evidence = gather_evidence(law, len(head), spacing_of(head.dtype), chunks, longer_run)
+        spacing = spacing_of(head.dtype)
+        evidence = gather_evidence(law, len(head), spacing, chunks_of(head), longer_run)
         report = judge(evidence, exact, standard, settings)
-    if biased:
-        return _failed_on_bias(
-            report, describe_bias(bias, law), schedule, solver, x0, times, tolerance
-        )
-    return report
+        if not biased:
+            return report
+        bias = law.describe_bias(exact)
 
-
-def default_euler_is_within(schedule: Schedule, x0: Any, ts: Numbers, tolerance: float) -> bool:
-    """Whether the default takes Euler's steps, and their bias from any of `x0` is tolerated."""
-    furthest, times = np.abs(as_state(x0)).max(), save_times(schedule, ts)
-    plan = prepare(schedule, furthest, times, None, None)
-    bias = Law.of_scheme(plan, times).bias(Law.exact(schedule, furthest, times))
-    return not plan.replaced and bool(np.abs(bias).max() <= tolerance)
-
-
-def _failed_on_bias(
-    sampled: Report,
-    bias: str,
-    schedule: Schedule,
-    solver: Solver,
-    x0: Any,
-    times: np.ndarray,
-    tolerance: float,
-) -> Report:
-    steps, needed = sampled.settings["steps"], None
     if is_grid(steps):
         taken, kind = f"on the given grid of {len(times_up_to(steps, times[-1])) - 1:,}", " equal"
     else:
@@ -133,15 +114,21 @@ def _failed_on_bias(
         needed = steps_needed(schedule, solver, times, tolerance=tolerance, x0=x0)
         remedy = f"It needs {needed:,}{kind} steps to be within {tolerance:g}σ."
     except ValueError as unreachable:
-        remedy = str(unreachable)
+        needed, remedy = None, str(unreachable)
     message = f"The scheme has too much bias. For {name_of(solver)} {taken} steps, {bias}. {remedy}"
-    return Report(
-        "fail",
-        message,
-        sampled.rows,
-        sampled.settings,
+    return dataclasses.replace(
+        report,
+        verdict="fail",
+        message=message,
         cause="bias",
-        detectable=sampled.detectable,
+        paths_needed=None,
         steps_needed=needed,
-        notes=sampled.notes,
     )
+
+
+def default_euler_is_within(schedule: Schedule, x0: Any, ts: Numbers, tolerance: float) -> bool:
+    """Whether the default takes Euler's steps, and their bias is tolerated from all of `x0`."""
+    furthest, times = np.abs(as_state(x0)).max(), save_times(schedule, ts)
+    plan = prepare(schedule, furthest, times, None, None)
+    bias = Law.of_scheme(plan, times).bias(Law.exact(schedule, furthest, times))
+    return not plan.replaced and bool(np.abs(bias).max() <= tolerance)

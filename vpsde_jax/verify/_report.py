@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import math
 import os
 import sys
 from typing import Any, Literal
@@ -47,7 +48,7 @@ Cause = Literal[
     "like",
 ]
 
-_ROWS_SHOWN = 24
+_ROWS_SHOWN = 24  # So that a report fits on a screen.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -119,7 +120,7 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
-        stride = -(-len(self.rows) // _ROWS_SHOWN)
+        stride = math.ceil(len(self.rows) / _ROWS_SHOWN)
         # An odd stride keeps both kinds of row where means and variances alternate.
         shown = self.rows[:: stride | 1]
         notes = list(self.notes)
@@ -137,7 +138,7 @@ class Report:
 
 
 def run_settings(**settings: Any) -> dict[str, Any]:
-    """The settings that were given, with a key as its words, and the versions in use."""
+    """The settings that are not None, with a key written out, and the versions in use."""
     if (key := settings.get("key")) is not None:
         settings["key"] = f"{jax.random.key_impl(key)}{jax.random.key_data(key).tolist()}"
     versions = {

@@ -1,4 +1,8 @@
-"""A verdict on anyone's samples of the forward process."""
+"""A verdict on anyone's samples of the forward process.
+
+This file checks the input and works out the law that the samples should follow. `_statistics` does
+the rest: `gather_evidence` reads them, and `judge` tests what was read.
+"""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any
@@ -6,23 +10,24 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from .._core.files import SampleFile
-from .._core.inputs import Numbers, as_state, from_torch, require_real
-from .._schedules.base import Schedule
-from .._schedules.time_grid import StepsLike
+from .._core.inputs import Numbers, as_state, from_torch, is_traced, require_real
+from .._schedules.base import Schedule, as_save_times
+from .._schedules.time_grid import StepsLike, is_grid
 from .._stepping.stability import require_resolved, unresolved
 from ._comparison import has_own_starts
-from ._forward import chunks_of, describe_bias, forward_settings, require_concrete, save_times
-from ._report import Report
-from ._statistics.evidence import Evidence, NonFinite, gather_evidence
-from ._statistics.law import Law, spacing_of
-from ._statistics.starts import Starts
-from ._statistics.verdict import Standard, judge
+from ._report import Report, run_settings
+from ._statistics.evidence import Slopes, Starts, chunks_of, gather_evidence
+from ._statistics.law import Law, Standard, spacing_of
+from ._statistics.verdict import judge
 
 if TYPE_CHECKING:
     from .._kernel.moments import Progress
     from .._stepping.solvers import Solver
+
+_PRECISION_PATHS = 1024  # Enough to tell whether the samples were once in half precision.
 
 
 def samples(
@@ -64,44 +69,58 @@ def samples(
     samples, x0, ts, steps = map(from_torch, (samples, x0, ts, steps))
     if solver is not None and steps is None:
         raise ValueError("A scheme's law depends on its steps. Pass steps with solver.")
-    standard = Standard(
-        float(tolerance),
-        float(false_alarm),
-        trajectories=trajectories,
-        against_scheme=steps is not None,
-    )
+    standard = Standard(float(tolerance), float(false_alarm), trajectories, steps is not None)
     x0, times = as_state(x0, dtype=np.float64), save_times(schedule, ts)
     if not isinstance(samples, SampleFile):
         samples = np.asarray(samples)
         require_real(samples.dtype, "samples")
-    starts = (
-        Starts.of(np.asarray(x0)) if has_own_starts(samples.shape, len(times), x0.shape) else None
-    )
-    centre = x0 if starts is None else starts.centre
-    law = exact = Law.exact(schedule, centre, times)
+    starts = None
+    if has_own_starts(samples.shape, len(times), x0.shape):
+        starts = Starts.of(np.asarray(x0))
+        x0 = starts.centre
+    law = exact = Law.exact(schedule, x0, times)
     solver_name = None
     if steps is not None:
-        law, solver_name = _scheme(schedule, centre, times, steps, solver)
+        law, solver_name = _scheme(schedule, x0, times, steps, solver)
     if starts is not None:
         law = dataclasses.replace(law, reach=np.abs(starts.offsets).max(axis=0))
     if not np.issubdtype(samples.dtype, np.integer) and not _can_judge(law, samples.dtype):
         require_resolved(law.magnitude.max(axis=1), law.std, samples.dtype, law.times)
-    settings = forward_settings(
-        schedule,
-        x0 if starts is None else f"(one row for each path, of shape {centre.shape})",
-        times,
-        standard,
+    settings = run_settings(
+        schedule=repr(schedule),
+        x0=np.asarray(x0) if starts is None else f"(one row for each path, of shape {x0.shape})",
+        ts=times,
         paths=samples.shape[0],
         trajectories=trajectories,
         solver=solver_name,
-        steps=steps,
+        steps=np.asarray(steps, np.float64) if is_grid(steps) else steps,
         dtype=samples.dtype.name,
+        tolerance=standard.tolerance,
+        false_alarm=standard.false_alarm,
     )
+
     with np.errstate(all="ignore"):
-        evidence = _read(samples, law, starts, standard, progress)
+        chunks, slopes = chunks_of(samples, progress), None
+        if starts is not None:
+            slopes = Slopes.of(chunks_of(samples), starts, law)
+            # Left in the paths, even a tolerated error in the factor on x₀ would carry the data's
+            # correlations into the noise, and fail the tests of independence.
+            error = slopes.factor_error(standard.tolerance if steps is None else 0)
+            chunks = starts.moved_to_centre(chunks, law.factor + error * law.std)
+        spacing = _spacing_in(samples, law)
+        evidence = gather_evidence(law, samples.shape[0], spacing, chunks, slopes=slopes)
         if steps is None:
             return judge(evidence, law, standard, settings)
         return judge(evidence, exact, standard, settings, notes=(_bias_note(law, exact, starts),))
+
+
+def require_concrete(*inputs: Any) -> None:
+    if is_traced(inputs):
+        raise ValueError("A verdict cannot be traced. Under jit, vmap or grad, use verify.compare.")
+
+
+def save_times(schedule: Schedule, ts: Numbers) -> Float[np.ndarray, " times"]:
+    return np.asarray(as_save_times(schedule, ts, np.float64))
 
 
 def _scheme(
@@ -120,27 +139,12 @@ def _scheme(
         return Law.of_scheme(plan, times), name_of(solver)
 
 
-def _read(
-    samples: np.ndarray | SampleFile,
-    law: Law,
-    starts: Starts | None,
-    standard: Standard,
-    progress: "Progress | None",
-) -> Evidence | NonFinite:
-    chunks, slopes = chunks_of(samples, law, progress), None
-    if starts is not None:
-        slopes = starts.slopes(chunks_of(samples, law, None), law)
-        tolerated = 0 if standard.against_scheme else standard.tolerance
-        chunks = starts.moved_to_centre(chunks, slopes.tolerated_gain(law, tolerated))
-    return gather_evidence(law, samples.shape[0], _spacing_in(samples, law), chunks, slopes=slopes)
-
-
 def _bias_note(law: Law, exact: Law, starts: Starts | None) -> str:
     if starts is not None:
         # Centred data would hide the bias in the mean, so go one std further out.
         offset = np.copysign(starts.std, starts.centre.ravel())
         law, exact = law.started_further(offset), exact.started_further(offset)
-    return f"Not judged, the scheme's own bias: {describe_bias(law.bias(exact), law)}."
+    return f"Not judged, the scheme's own bias: {law.describe_bias(exact)}."
 
 
 def _can_judge(law: Law, dtype: Any) -> bool:
@@ -153,7 +157,7 @@ def _can_judge(law: Law, dtype: Any) -> bool:
 
 def _spacing_in(samples: np.ndarray | SampleFile, law: Law) -> float:
     """The samples' relative spacing, allowing that they were once in half precision."""
-    head = next(chunks_of(samples, law, None))[:1024]
+    head = next(chunks_of(samples))[:_PRECISION_PATHS]
     for narrow in (jnp.bfloat16, np.float16):
         if _can_judge(law, narrow) and (head.astype(narrow) == head).all():
             return spacing_of(narrow)

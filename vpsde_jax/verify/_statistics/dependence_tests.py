@@ -1,4 +1,10 @@
-"""Tests of what means and variances miss: dependence between paths, coordinates and times."""
+"""Tests that the noise is independent: between paths, coordinates and times, and of the start.
+
+Noise that is reused or shared can leave every mean and std right. It shows as equal paths, which
+are counted by their hashes, or as correlation. There are too many pairs to try them all, so the
+tests complement each other: single pairs show a strong correlation, and sums over many pairs, at
+one distance or in one part of the state, show a faint one.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -7,55 +13,95 @@ from jaxtyping import Float, UInt64
 from scipy import fft
 
 from .._report import Cause
-from .closest_pair import Pair, closest_pair, hashed_pair, unit_columns
-from .evidence import Evidence, hashed_columns, row_hashes
-from .findings import Allowance, Finding, worst_of
-from .law import Law, evenly_spaced
-from .regions import Tiling, tilings, worst_box
-from .scores import correlation_score, count_score, product_score, std_score, tail_score
-from .starts import Slopes
+from .evidence import (
+    HASHED_COLUMNS,
+    NOISE_COLUMNS,
+    Allowance,
+    Evidence,
+    Slopes,
+    evenly_spaced,
+    noisiest_time,
+    row_hashes,
+)
+from .findings import (
+    Finding,
+    Pair,
+    closest_pair,
+    combined,
+    hashed_pair,
+    parts,
+    unit_columns,
+    worst_box,
+    worst_of,
+)
+from .law import Law
+from .scores import (
+    correlation_score,
+    count_score,
+    mean_score,
+    product_exponent,
+    std_score,
+    tail_score,
+)
 
+# Limits on the work of trying all pairs of columns.
 _MOST_COLUMNS = 4096
-_PAIR_PRODUCTS = 2**30  # The work that all pairs of coordinates may take, beyond these:
-_PAIR_PATHS = 128
-_LEAST_PAIR_TIMES = 8
+_PAIR_PRODUCTS = 2**30  # It may be exceeded to cover the following numbers of paths and times.
+_PAIR_PATHS, _PAIR_TIMES = 128, 8
+_START_COLUMNS = 256  # Each is paired with each of the start's, which takes about as long again.
+
 _EQUAL_SEEDS = 2.0**-32  # The chance that two paths of a correct program have the same seed.
+_MOST_BLUR = 0.1  # If rounding is more of a step's noise than this, the step is not tested.
+# Starts are grouped between these quantiles. Clipping and scaling show most in the tails.
+_QUANTILES = (0.002, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 0.998)
 
 
 def dependence_findings(
     evidence: Evidence, allowed: Allowance, trajectories: bool
 ) -> Iterator[Finding]:
-    law = evidence.law
-    times = np.flatnonzero(law.std > 0)
-    if len(evidence.first_paths) < 3 or not times.size:
+    """Between paths, between coordinates and, for `trajectories`, between times."""
+    law, series = evidence.law, evidence.path_series
+    if len(evidence.first_paths) < 3:  # Any two paths have a correlation of ±1.
         return
-    yield _repeats(evidence, allowed, times)
-    copies = list(_coordinate_pairs(evidence, times)) if law.mean.shape[1] > 1 else []
+    yield _repeats(evidence, allowed)
+    copies = list(_coordinate_pairs(evidence)) if law.size > 1 else []
     if evidence.slopes is not None:
         copies.append(_near_repeats(evidence, evidence.slopes, allowed))
         # Copied paths and copied coordinates each upset the other's test, so the clearer is first.
         copies.sort(key=lambda finding: -finding.score)
     yield from copies
-    if law.mean.shape[1] > 1:
-        yield _lags(evidence.first_paths, "coordinates", law, allowed, times)
+    if law.size > 1:
+        yield _lags(evidence.first_paths, "coordinates", law, allowed)
         yield _shared_noise(evidence, allowed)
         yield from _neighbours(evidence)
-    yield _lags(evidence.path_series, "paths", law, allowed, times)
-    if (columns := evidence.path_series.shape[2]) > 1:
+    yield _lags(series, "paths", law, allowed)
+    if (columns := series.shape[2]) > 1:
         # The sum shows noise shared by different coordinates of different paths.
-        sums = evidence.path_series.sum(axis=2, keepdims=True) / columns**0.5
-        yield _lags(sums, "paths", law, allowed, times)
+        yield _lags(series.sum(axis=2, keepdims=True) / columns**0.5, "paths", law, allowed)
     if trajectories:
         yield from _between_times(evidence, allowed)
 
 
-def _repeats(evidence: Evidence, allowed: Allowance, times: np.ndarray) -> Finding:
+def start_findings(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
+    """Between the noise and each path's own start, in the ways that a slope does not show."""
+    if evidence.slopes is None or not evidence.slopes.starts.std.any():
+        return
+    centre, offsets, std = evidence.slopes.starts
+    offsets = offsets[: len(evidence.first_paths)]
+    if evidence.law.size > 1:
+        yield _other_coordinates(evidence, offsets, allowed)
+        norms = np.linalg.norm(offsets + centre.ravel(), axis=1)
+        yield from _by_group(evidence, norms, "the norm of x0", allowed)
+    yield from _by_group(evidence, offsets / np.where(std > 0, std, 1), "x0", allowed)
+
+
+def _repeats(evidence: Evidence, allowed: Allowance) -> Finding:
+    """Equal paths. Correct ones are sometimes equal too, since they are rounded."""
     law = evidence.law
-    # Correct float32 samples repeat single values, and 32-bit seeds repeat whole paths. Only one
-    # time's worth of randomness counts, because all times may share one ε.
-    means = (law.magnitude / law.scale)[:, hashed_columns(law.mean.shape[1])]
-    chances = _cell_chance(0, means, evidence.coarse_spacing, allowed.std)
-    return _collisions(evidence.hashes, chances[times].min(), "another")
+    means = (law.magnitude / law.scale)[:, evenly_spaced(law.size, HASHED_COLUMNS)]
+    chances = _cell_chance(0, means, evidence.coarse_spacing, allowed.std[:, None])
+    # Only one time's worth of randomness counts, because all times may share one ε.
+    return _collisions(evidence.hashes, chances.min(), "another")
 
 
 def _near_repeats(evidence: Evidence, slopes: Slopes, allowed: Allowance) -> Finding:
@@ -64,10 +110,11 @@ def _near_repeats(evidence: Evidence, slopes: Slopes, allowed: Allowance) -> Fin
     A cell must be wider than the error in the noise, and too narrow to be shared by chance. So
     widths are tried from σ down to rounding, with the law's factor on x₀ and the best fitting one.
     """
-    law, spacing, (time, columns, noise) = evidence.law, evidence.coarse_spacing, slopes.noise
-    offsets = slopes.starts.offsets[:, columns] / law.std[time]
-    excess = (slopes.tolerated_gain(law, allowed.mean[time, 0]) - law.gain)[time]
-    means = law.mean[time, columns] / law.std[time] + law.gain[time] * offsets
+    law, spacing, noise = evidence.law, evidence.coarse_spacing, slopes.noise
+    time, columns = noisiest_time(law), evenly_spaced(law.size, NOISE_COLUMNS)
+    offsets = slopes.starts.offsets[:, columns]
+    refitted = noise - slopes.factor_error(allowed.mean[time])[time] * offsets
+    means = (law.mean[time, columns] + law.factor[time] * offsets) / law.std[time]
     findings = [Finding("repeats", 0.0, 1, "")]
     # Powers of 2 would put the cells' edges on the values to which samples are rounded.
     widths = 3.0 ** np.arange(0, np.log(spacing) / np.log(3), -1)
@@ -76,12 +123,12 @@ def _near_repeats(evidence: Evidence, slopes: Slopes, allowed: Allowance) -> Fin
     fit_error = slopes.starts.offsets.size**-0.5
     for width in widths[seldom_shared]:
         chance = _cell_chance(width, means, spacing, allowed.std[time]).mean()
-        for values in [noise, noise - excess * offsets] if 3 * width > fit_error else [noise]:
+        for values in [noise, refitted] if 3 * width > fit_error else [noise]:
             hashes = row_hashes(np.floor(values / width).astype(np.int64).view(np.uint64))
             findings.append(_collisions(hashes, chance, "the noise of another"))
         if chance < _EQUAL_SEEDS:
             break
-    return max(findings, key=lambda finding: finding.score)._replace(tests=2 * len(widths))
+    return combined(findings)._replace(tests=2 * len(widths))
 
 
 def _cell_chance(
@@ -101,156 +148,189 @@ def _collisions(hashes: UInt64[np.ndarray, " paths"], chance: float, what: str) 
     return Finding("repeats", float(score), 1, message)
 
 
-def _coordinate_pairs(evidence: Evidence, times: np.ndarray) -> Iterator[Finding]:
+def _coordinate_pairs(evidence: Evidence) -> Iterator[Finding]:
     """Every pair as far as the work allows, and a search for near copies if that leaves any out."""
-    size = evidence.law.mean.shape[1]
-    columns = min(size, _MOST_COLUMNS)
-    affordable = _PAIR_PRODUCTS // (columns**2 * _PAIR_PATHS)
-    tried = times[evenly_spaced(len(times), max(affordable, _LEAST_PAIR_TIMES))]
-    paths = max(_PAIR_PRODUCTS // (columns**2 * len(tried)), _PAIR_PATHS)
-    yield _worst_pair(closest_pair, evidence.first_paths[:paths, :, :columns], evidence.law, tried)
-    if columns < size or len(tried) < len(times):
-        yield _worst_pair(hashed_pair, evidence.first_paths[:_PAIR_PATHS], evidence.law, times)
+    law, z = evidence.law, evidence.first_paths
 
-
-def _worst_pair(
-    search: Callable[[np.ndarray], Pair],
-    head: Float[np.ndarray, "paths times columns"],
-    law: Law,
-    times: np.ndarray,
-) -> Finding:
-    paths, _, columns = head.shape
-    pairs = {int(time): search(unit_columns(_centred(head[:, time]))) for time in times}
-    time = max(pairs, key=lambda time: abs(pairs[time].correlation))
-    correlation, first, second = pairs[time]
-    return Finding(
-        "coordinates",
-        float(correlation_score(correlation, paths - 2)),
+    def worst_at(time: int, search: Callable[[np.ndarray], Pair], head: np.ndarray) -> Finding:
+        paths, _, columns = head.shape
+        correlation, first, second = search(unit_columns(_centred(head[:, time])))
+        message = (
+            f"coordinates {law.coordinate(first)} and {law.coordinate(second)} share noise "
+            f"{law.place(time)}: their correlation is {correlation:.3g}"
+        )
+        score = float(correlation_score(correlation, paths - 2))
         # The search could have picked any pair, so all count, however few it tried.
-        len(times) * columns * (columns - 1) // 2,
-        f"coordinates {law.coordinate(first)} and {law.coordinate(second)} share noise "
-        f"{law.place(time)}: their correlation is {correlation:.3g}",
-    )
+        return Finding("coordinates", score, columns * (columns - 1) // 2, message)
+
+    times, columns = len(law.times), min(law.size, _MOST_COLUMNS)
+    affordable = _PAIR_PRODUCTS // (columns**2 * _PAIR_PATHS)
+    tried = evenly_spaced(times, max(affordable, _PAIR_TIMES))
+    paths = max(_PAIR_PRODUCTS // (columns**2 * len(tried)), _PAIR_PATHS)
+    yield combined(worst_at(time, closest_pair, z[:paths, :, :columns]) for time in tried)
+    if columns < law.size or len(tried) < times:
+        yield combined(worst_at(time, hashed_pair, z[:_PAIR_PATHS]) for time in range(times))
 
 
 def _neighbours(evidence: Evidence) -> Iterator[Finding]:
     """Noise that is blurred or resized in a slice or patch, too faintly for any one pair."""
     law, head = evidence.law, evidence.first_paths[:_PAIR_PATHS]
-    if not tilings(law.shape):
-        return
     units = unit_columns(_centred(head).reshape(len(head), -1)).reshape(*head.shape[:2], *law.shape)
 
-    def along(axis: int, families: list[Tiling]) -> Finding:
+    def along(axis: int) -> Iterator[Finding]:
         lines = np.moveaxis(units, 2 + axis, -1)
         products = np.einsum("p...,p...->...", lines[..., :-1], lines[..., 1:])
-        return worst_box(
-            "coordinates",
-            law,
-            families,
-            np.moveaxis(products, -1, 1 + axis).reshape(len(law.std), 1, -1),
-            # The correlations along a line are independent, and have lighter tails than a normal.
-            lambda correlation, pairs: tail_score(correlation**2 * pairs * (len(head) - 1) / 2),
-            lambda correlation, _, place: (
-                f"coordinates share noise with the next along axis {axis} {place}: their "
-                f"correlation is {correlation:.3g}"
-            ),
-        )
+        correlations = np.moveaxis(products, -1, 1 + axis)  # Of each coordinate with the next.
+        if boxes := parts(correlations.shape[1:]):
+            yield worst_box(
+                "coordinates",
+                law,
+                boxes,
+                correlations.reshape(len(law.times), -1),
+                # Those along a line are independent, and have lighter tails than a normal.
+                lambda average, pairs: tail_score(average**2 * pairs * (len(head) - 1) / 2),
+                lambda box: (
+                    f"coordinates share noise with the next along axis {axis} {box.place}: their "
+                    f"correlation is {box.average:.3g}"
+                ),
+            )
 
-    for axis, length in enumerate(law.shape):
-        without_last = (*law.shape[:axis], length - 1, *law.shape[axis + 1 :])
-        if families := tilings(without_last):
-            yield along(axis, families)
+    for axis in range(len(law.shape)):
+        yield from along(axis)
 
 
 def _lags(
-    head: Float[np.ndarray, "paths times columns"],
-    along: Cause,
-    law: Law,
-    allowed: Allowance,
-    times: np.ndarray,
+    head: Float[np.ndarray, "paths times columns"], along: Cause, law: Law, allowed: Allowance
 ) -> Finding:
-    """Correlation at every distance along the paths, or along the flattened coordinates."""
+    """Correlation at every distance along the paths, or along the flattened coordinates.
+
+    The sums of products at all distances are the inverse Fourier transform of the power spectrum.
+    """
     axis = ("paths", "coordinates").index(along)
-    paths, _, columns = head.shape
+    paths, times, columns = head.shape
     length = (paths, columns)[axis]
     overlaps = np.arange(length - 1, 0, -1)
-    terms = overlaps * (columns if axis == 0 else paths - 1)
+    terms = overlaps * (columns if along == "paths" else paths - 1)
     padded = fft.next_fast_len(2 * length - 1, real=True)
 
-    def lagged_products(time: int) -> Float[np.ndarray, " lags"]:
+    def worst_at(time: int) -> Finding:
         spectrum = fft.rfft(_centred(head[:, time]), padded, axis)
         squares = np.moveaxis(spectrum.real**2 + spectrum.imag**2, axis, 0)
-        power = np.einsum("fk->f", squares, dtype=np.float64)
-        products = fft.irfft(power, padded)[:length]
-        if along == "coordinates":
-            return products[1:]
-        # Centring over paths makes them slightly anticorrelated. This undoes that.
-        return products[1:] + overlaps * products[0] / (paths * (paths - 1))
+        sums = fft.irfft(np.einsum("fk->f", squares, dtype=np.float64), padded)
+        products = sums[1:length]
+        if along == "paths":
+            # Centring over paths makes them slightly anticorrelated. This undoes that.
+            products = products + overlaps * sums[0] / (paths * (paths - 1))
+        scaled = products / (1 + allowed.std[time]) ** 2
+        exponents = product_exponent(scaled, terms, paths / (paths - 1))
+        lag = exponents.argmax()
+        message = (
+            f"{along} {lag + 1:,} apart share noise {law.place(time)}: their correlation is "
+            f"{products[lag] / terms[lag]:.3g}"
+        )
+        return Finding(along, float(tail_score(exponents[lag])), len(products), message)
 
-    products = np.stack([lagged_products(time) for time in times])
-    # The score rises with the sum and falls with the terms, so rank cheaply and score the worst.
-    scaled = products / (1 + allowed.std[times]) ** 2
-    norm = paths / (paths - 1)
-    time, lag = np.unravel_index(
-        np.argmax(np.sqrt(terms / 2 + 2 * norm * np.abs(scaled)) - np.sqrt(terms / 2)), scaled.shape
-    )
-    return Finding(
-        along,
-        float(product_score(scaled[time, lag], terms[lag], norm)),
-        scaled.size,
-        f"{along} {lag + 1:,} apart share noise {law.place(int(times[time]))}: their "
-        f"correlation is {products[time, lag] / terms[lag]:.3g}",
-    )
+    return combined(map(worst_at, range(times)))
 
 
 def _shared_noise(evidence: Evidence, allowed: Allowance) -> Finding:
     """A faint noise common to many coordinates adds up in their sum."""
-    sums, law = evidence.sum_moments, evidence.law
+    sums = evidence.sum_moments
     return worst_of(
         "coordinates",
-        (law.std > 0) * std_score(sums.variance, sums.count - 1, allowed.std[:, 0]),
-        lambda t: (
-            f"the coordinates are not independent {law.place(t)}: their sum has "
-            f"{sums.variance[t]:.3g} times the variance that independent ones would give"
+        std_score(sums.variance, sums.count - 1, allowed.std),
+        lambda time: (
+            f"the coordinates are not independent {evidence.law.place(time)}: their sum has "
+            f"{sums.variance[time]:.3g} times the variance that independent ones would give"
         ),
     )
 
 
 def _between_times(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
-    """The noise that enters between saves must have the right size, and be independent."""
+    """The noise that enters between saves must have the right size, and be independent.
+
+    Along one path, z = kept·(the z before) + fresh·(new noise), where kept is the ratio of the two
+    times' α/σ, and kept² + fresh² = 1.
+    """
     law, z = evidence.law, _centred(evidence.first_paths)
-    paths, _, size = z.shape
-    signal = np.where(law.std > 0, law.gain / law.scale[:, 0], np.inf)
+    signal = law.factor / law.std
     kept = np.append(0, signal[1:] / signal[:-1])
     fresh = np.sqrt(1 - kept**2)
-    # Skip steps that add too little noise to tell from rounding.
+    # Rounding moves both z, and `fresh` too if the samples were computed in float32.
     blur = (2 * evidence.rounding + 4 * evidence.coarse_spacing / fresh) / fresh
-    times = np.flatnonzero((law.std > 0) & (blur < 0.1))
+    times = np.flatnonzero(blur < _MOST_BLUR)
     if len(times) < 2:
         return
     new = (z[:, times] - kept[times, None] * z[:, times - 1]) / fresh[times, None]
-    new = np.moveaxis(new, 1, 2).reshape(paths * size, -1)
-    freedom, slack = size * (paths - 1), allowed.std[times, 0] + blur[times]
+    new = np.moveaxis(new, 1, 2).reshape(-1, len(times))
+    freedom, slack = law.size * (len(z) - 1), allowed.std[times] + blur[times]
     variance = np.einsum("nt,nt->t", new, new) / freedom
     yield worst_of(
         "times",
         std_score(variance, freedom, slack),
         lambda j: (
-            f"the noise gained since the last save has {variance[j]:.3g} times its due variance "
-            f"{law.place(int(times[j]))}. One path must be one Brownian motion, not one ε for all "
-            "times or a new draw at each"
+            f"the noise gained since the last save has {variance[j]:.3g} times the right variance "
+            f"{law.place(int(times[j]))}. One path must be one Brownian motion, not one ε for all times "
+            "or a new draw at each"
         ),
     )
-    new = new[:, :_MOST_COLUMNS]
-    correlation, first, second = closest_pair(unit_columns(new))
+    columns = min(len(times), _MOST_COLUMNS)
+    correlation, first, second = closest_pair(unit_columns(new[:, :columns]))
     excess = max(abs(correlation) - max(slack[first], slack[second]), 0)
-    yield Finding(
-        "times",
-        float(correlation_score(excess, freedom - 1)),
-        new.shape[1] * (new.shape[1] - 1) // 2,
+    message = (
         f"the covariance between times is wrong: the noise gained {law.place(times[first])} and "
-        f"{law.place(times[second])} has a correlation of {correlation:.3g}",
+        f"{law.place(times[second])} has a correlation of {correlation:.3g}"
     )
+    score = float(correlation_score(excess, freedom - 1))
+    yield Finding("times", score, columns * (columns - 1) // 2, message)
+
+
+def _other_coordinates(
+    evidence: Evidence, offsets: Float[np.ndarray, "paths size"], allowed: Allowance
+) -> Finding:
+    """The slope of each coordinate's noise on each coordinate of the start."""
+    law, columns = evidence.law, evenly_spaced(evidence.law.size, _START_COLUMNS)
+    # Going by the first row leaves exactly 0 in a coordinate that does not vary.
+    starts = _centred(offsets[:, columns] - offsets[0, columns])
+    std = starts.std(axis=0)
+    weights = (starts / np.where(std > 0, std * len(starts), 1)).astype(np.float32)
+
+    def worst_at(time: int) -> Finding:
+        errors = weights.T @ evidence.first_paths[:, time, columns]
+        return worst_of(
+            "x0",
+            mean_score(errors, len(starts), allowed.mean[time], allowed.std[time]),
+            lambda start, i: (
+                f"the noise {law.place(time, columns[i])} depends on coordinate "
+                f"{law.coordinate(columns[start])} of x0, by {errors[start, i]:+.3g}σ for each std"
+            ),
+        )
+
+    return combined(map(worst_at, range(len(law.times))))
+
+
+def _by_group(
+    evidence: Evidence, values: Float[np.ndarray, "paths ..."], name: str, allowed: Allowance
+) -> Iterator[Finding]:
+    """The mean and std among paths, or their coordinates, whose starts have similar `values`."""
+    law, by_time = evidence.law, np.moveaxis(evidence.first_paths, 1, 0)
+    groups = np.searchsorted(np.quantile(values, _QUANTILES), values)
+    means, stds, mean_scores, std_scores = np.zeros((4, len(_QUANTILES) + 1, len(law.times)))
+    # Tolerated errors in the mean differ between coordinates, which widens a group.
+    slack = allowed.std + allowed.mean**2 / 2
+    for group in np.unique(groups):
+        z = by_time[:, groups == group].reshape(len(law.times), -1).astype(np.float64)
+        if (count := z.shape[1]) > 1:
+            means[group], stds[group] = z.mean(axis=1), z.std(axis=1, ddof=1)
+            mean_scores[group] = mean_score(means[group], count, *allowed)
+            std_scores[group] = std_score(stds[group] ** 2, count - 1, slack)
+
+    def where(group: int, time: int) -> str:
+        low, high = (100 * (0, *_QUANTILES, 1)[edge] for edge in (group, group + 1))
+        return f"{law.place(time)}, where {name} is between its percentiles {low:g} and {high:g}"
+
+    yield worst_of("x0", mean_scores, lambda *i: f"the mean is off by {means[i]:+.3g}σ {where(*i)}")
+    yield worst_of("x0", std_scores, lambda *i: f"the std is off by {stds[i] - 1:+.1%} {where(*i)}")
 
 
 def _centred(z: Float[np.ndarray, "paths ..."]) -> Float[np.ndarray, "paths ..."]:

@@ -1,4 +1,9 @@
-"""Test statistics as normal scores: under the null, P(score > c) is at most P(|N(0, 1)| > c)."""
+"""Test statistics as normal scores: under the null, P(score > c) is at most P(|N(0, 1)| > c).
+
+So one threshold, `critical_score`, serves means, variances, counts and correlations, and the larger
+of two scores is the clearer failure. Where an error is allowed, the null is every law within the
+allowance, and the score is taken against the one that fits best.
+"""
 
 from typing import Any
 
@@ -10,6 +15,7 @@ Values = Float[Any, "..."]
 
 # From here on the cube root of a χ² is normal to 0.003 in z, out to 7σ.
 _MANY = 5000
+_UNDERFLOW = 38  # Past about this many σ, a tail's probability is 0 in float64.
 
 
 def critical_score(false_alarm: float, tests: int) -> float:
@@ -30,8 +36,8 @@ def variance_z(ratio: Values, freedom: float) -> Values:
         return approximate
     below, above = special.chdtr(freedom, ratio * freedom), special.chdtrc(freedom, ratio * freedom)
     exact = np.where(below < above, special.ndtri(below), -special.ndtri(above))
-    # Past about 38σ the probability underflows.
-    return np.where(np.isfinite(exact), exact, np.sign(exact) * np.maximum(abs(approximate), 38))
+    far = np.sign(exact) * np.maximum(abs(approximate), _UNDERFLOW)
+    return np.where(np.isfinite(exact), exact, far)
 
 
 def variance_ratio(z: float, freedom: float) -> float:
@@ -44,7 +50,7 @@ def variance_ratio(z: float, freedom: float) -> float:
 
 
 def mean_score(shift: Values, count: float, allowed: Values, std_allowed: Values) -> Values:
-    """How far a standardised sample mean is beyond ±`allowed`."""
+    """How far a standardised sample mean is beyond ±`allowed`, if the noise is its widest."""
     return np.maximum(np.abs(shift) - allowed, 0) * np.sqrt(count) / (1 + std_allowed)
 
 
@@ -69,13 +75,14 @@ def correlation_score(correlation: Values, freedom: float) -> Values:
     return -special.ndtri(special.stdtr(freedom, -np.sqrt(freedom * squared / (1 - squared))))
 
 
-def product_score(total: Values, terms: Values, norm: float) -> Values:
-    """For a sum of `terms` products of standard normals whose matrix has this operator norm.
+def product_exponent(total: Values, terms: Values, norm: float) -> Values:
+    """For `tail_score`, of a sum of `terms` products of standard normals.
 
-    A trace-free quadratic form passes √(2x·terms) + 2x·norm with probability at most e^-x.
+    The sum is a trace-free quadratic form, whose matrix has the operator norm `norm`. It passes
+    √(2x·terms) + 2x·norm with probability at most e^-x, and this solves for x.
     """
     root = (np.sqrt(terms / 2 + 2 * norm * np.abs(total)) - np.sqrt(terms / 2)) / (2 * norm)
-    return tail_score(root**2)
+    return root**2
 
 
 def tail_score(exponent: Values) -> Values:
