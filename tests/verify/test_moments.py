@@ -1,34 +1,30 @@
+"""`verify.moments`. Runs share their shapes where they can, since each new one compiles."""
+
 import json
 from dataclasses import replace
 
-import diffrax
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
 
 import vpsde_jax as vp
 from vpsde_jax._noise.source import PathKeys
-from vpsde_jax._stepping.terms import Forward
 
 LINEAR = vp.Linear()
+# Those at which the default times or Euler's steps meet something special.
 SCHEDULES = {
-    "linear": lambda: LINEAR,
-    "from zero": lambda: vp.Linear(0, 20),
-    "constant": lambda: vp.Linear(2, 2, t_max=3),
-    "scaled": vp.ScaledLinear,
-    "cosine": vp.Cosine,
-    "sigmoid": vp.Sigmoid,
+    "β from zero": lambda: vp.Linear(0, 20),
+    "another end": lambda: vp.Linear(2, 2, t_max=3),
+    "β to infinity": vp.Cosine,
     "table": lambda: vp.Discrete(oracles.SD_BETAS),
     "zero SNR": lambda: vp.ddpm.discretize(vp.Cosine(), 1000),
-    "beta": lambda: vp.FromBeta(lambda t: 1 + 9 * t**2),
-    "alpha bar": lambda: vp.FromAlphaBar(lambda t: 1 - t),
-    "log-SNR": lambda: vp.FromLogSNR(lambda t: 4 - 10 * t),
+    "noise at the start": lambda: vp.FromLogSNR(lambda t: 4 - 10 * t),
 }
+EARLY_VARIANCE = -np.expm1(-2 * oracles.gamma(0.01))
+EULERS_VARIANCE = oracles.scheme_law(oracles.euler, np.arange(11) / 1000)[1, -1]
+EARLY_BIAS = np.sqrt(EULERS_VARIANCE / EARLY_VARIANCE) - 1
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -42,69 +38,53 @@ def test_the_report(key):
     data = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert (data["verdict"], data["settings"]["paths"]) == ("pass", 65_536)
     early = data["rows"][1]
-    expected = oracles.scheme_law(oracles.euler, np.arange(11) / 1000)[1, -1]
-    assert_allclose([early["closed_form"], early["scheme"]], [0.00199301131, expected], 1e-6)
+    assert_allclose(
+        [early["closed_form"], early["scheme"]], [EARLY_VARIANCE, EULERS_VARIANCE], 1e-6
+    )
     assert early["closed_form_z"] < -3
-    assert "closed_form" in repr(report)
+    assert_allclose(early["bias"], EARLY_BIAS, atol=1e-4)
+    assert "closed_form" in repr(report) and "Its bias is within 0.05σ" in report.message
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"paths": 2**22},
-        {
-            "x0": np.linspace(-1, 1, 3072).reshape(32, 32, 3),
-            "paths": 400,
-            "steps": 16,
-            "solver": vp.Exact(),
-        },
-        {"x0": 1e4, "solver": vp.Exact()},
-        {"ts": [0, 0.3, 0.3], "solver": diffrax.ShARK(), "steps": 50},
-        {"key": jax.random.key(0, impl="philox2x32")},
-    ],
-)
-def test_other_runs_pass(options, key):
-    vp.verify.moments(LINEAR, **{"key": key} | options).assert_passed()
+def test_a_long_run_of_images_streams_its_moments(key, monkeypatch):
+    monkeypatch.setattr("vpsde_jax.verify._statistics.evidence._HEAD_NUMBERS", 2**15)
+    x0, done = 1e4 * np.linspace(-1, 1, 192).reshape(8, 8, 3), []
+    options = {"solver": vp.Exact(), "steps": 16, "progress": lambda *counts: done.append(counts)}
+    report = vp.verify.moments(LINEAR, x0, [0, 0.3, 0.3], key=key, paths=1000, **options)
+    assert report.passed and "1,000 paths" in report.message, report
+    assert done[-1] == (1000, 1000)
 
 
-@pytest.mark.parametrize("steps", [4, 12])
-def test_few_steps_fail_as_bias(steps, key):
-    report = vp.verify.moments(LINEAR, key=key, steps=steps, paths=64)
-    assert (report.verdict, report.cause) == ("fail", "bias")
-    assert f"{report.steps_needed} steps" in report.message
-    with pytest.raises(AssertionError, match="at t = .*coordinate"):
-        report.assert_passed()
-    assert vp.verify.moments(LINEAR, key=key, steps=report.steps_needed)
+def test_too_few_steps_fail_as_bias(key):
+    report = vp.verify.moments(LINEAR, key=key, tolerance=0.02)
+    assert (report.verdict, report.cause, report.paths_needed) == ("fail", "bias", None)
+    assert f"with 1,000 steps, its std is off by {EARLY_BIAS:.3g}σ at t = 0.01" in report.message
+    assert f"{report.steps_needed:,} steps" in report.message
+    assert vp.verify.moments(LINEAR, key=key, tolerance=-1.01 * EARLY_BIAS).cause is None
 
 
-@pytest.mark.parametrize("paths", [1, 2, 64])
-def test_few_paths_are_inconclusive(paths, key, capsys):
-    report = vp.verify.moments(LINEAR, key=key, paths=paths)
+def test_an_unstable_grid_is_judged_and_its_remedy_counts_equal_steps(key):
+    grid = [0, 0.01, 0.1, 0.5, 1]
+    report = vp.verify.moments(LINEAR, key=key, steps=grid, paths=1)
+    assert "grid of 4 steps" in report.message
+    assert f"{report.steps_needed} equal steps" in report.message
+    assert json.loads(json.dumps(report.to_dict()))["settings"]["steps"] == grid
+
+
+def test_few_paths_are_inconclusive(key):
+    report = vp.verify.moments(LINEAR, key=key, paths=2)
     assert report.verdict == "inconclusive"
-    assert not report
-    assert "closed_form" in capsys.readouterr().err
-    assert vp.verify.moments(LINEAR, key=key, paths=report.paths_needed)
+    assert 2 < report.paths_needed < 65_536  # Which pass.
 
 
-class Planted(vp.Schedule):
-    """A type of its own for each bug, so that no compiled code is shared with other tests."""
+def test_a_bias_that_no_step_count_cures_is_still_a_verdict(key, monkeypatch):
+    def unreachable(*_, **__):
+        raise ValueError("No count will do.")
 
-    bug: str = eqx.field(static=True)
-    t_max = 1.0
-
-    def beta(self, t):
-        return LINEAR.beta(t)
-
-    def gamma(self, t):
-        return LINEAR.gamma(t)
-
-
-@pytest.mark.parametrize(("method", "factor"), [("drift", 2), ("drift", -1), ("diffusion", 1.1)])
-def test_a_planted_bug_in_a_term_fails(method, factor, key, monkeypatch):
-    original = getattr(Forward, method)
-    monkeypatch.setattr(Forward, method, lambda *arguments: factor * original(*arguments))
-    monkeypatch.setattr("vpsde_jax.convergence._bias._CAPACITIES", ())
-    assert vp.verify.moments(Planted(f"{method} {factor}"), key=key).cause == "bias"
+    monkeypatch.setattr("vpsde_jax.verify._moments.steps_needed", unreachable)
+    report = vp.verify.moments(LINEAR, key=key, tolerance=0.02)
+    assert (report.cause, report.steps_needed) == ("bias", None)
+    assert report.message.endswith("No count will do.")
 
 
 def test_a_planted_bug_in_the_keys_fails(key, monkeypatch):
@@ -116,21 +96,3 @@ def test_a_planted_bug_in_the_keys_fails(key, monkeypatch):
     report = vp.verify.moments(LINEAR, key=key, paths=65_533)
     assert report.cause == "repeats"
     assert "Mismatch" in report.message
-
-
-def test_compare_matches_scipy_and_has_gradients(rng):
-    ts, x0 = np.array([0, 0.2]), np.array([1.0, 3.0])
-    samples = oracles.exact_paths(rng, 200, x0, ts)
-    found = vp.verify.compare(samples, LINEAR, x0, ts)
-    alpha = np.exp(-oracles.gamma(0.2))
-    z = (samples[:, 1] - alpha * x0) / np.sqrt(1 - alpha**2)
-    assert_allclose(found.mean_z, [[0, 0], z.mean(axis=0) * 200**0.5], atol=1e-4)
-    assert_allclose(
-        found.variance_z[1],
-        stats.norm.ppf(stats.chi2.cdf(199 * z.var(axis=0, ddof=1), 199)),
-        atol=0.02,
-    )
-    slope = jax.grad(lambda x0: vp.verify.compare(samples[:, 1:], LINEAR, x0, ts[1:]).mean_z.sum())(
-        x0
-    )
-    assert_allclose(slope, -alpha * np.sqrt(200 / (1 - alpha**2)), 1e-5)

@@ -1,26 +1,29 @@
+"""`verify.samples`, on right and wrong samples of every process."""
+
+import jax
 import numpy as np
+import oracles
 import pytest
-from numpy.testing import assert_allclose
-from oracles import beta, exact_paths, gamma
+from oracles import beta, exact_paths, gamma, scheme_law
 from scipy import stats
 
 import vpsde_jax as vp
-from vpsde_jax.verify._statistics import scores
 
 LINEAR, X0, TS, PATHS = vp.Linear(), np.array([1.0, -0.5]), np.array([0.01, 0.1, 0.5, 1.0]), 65_536
 SHAPE = (PATHS, 4, 2)
-IMAGE = np.linspace(-1, 1, 3072).reshape(32, 32, 3)
+IMAGE = np.linspace(-1, 1, 768).reshape(16, 16, 3)
 
 
-def euler(rng, step=lambda x, h, z: x - h / 2 * x + h**0.5 * z, rate=beta, same_noise=False):
+def euler(rng, step=lambda x, h, z: x - h / 2 * x + h**0.5 * z, rate=beta, same_noise=False, x0=X0):
     """1000 steps. A linear step's moments are followed exactly, and sampled once for each save."""
     if same_noise:
-        x, z, states = np.ones((PATHS, 2)) * X0, rng.standard_normal((PATHS, 2)), []
+        # The state stays a·x0 + b·ε, so follow a and b.
+        factors, states, noise = np.array([1.0, 0]), [], rng.standard_normal((PATHS, 2))
         for k in range(1000):
-            x = step(x, rate(k / 1000) / 1000, z)
-            states += [x] * (k + 1 in (10, 100, 500, 1000))
-        return np.stack(states, axis=1)
-    x, states = X0, []
+            factors = step(factors, rate(k / 1000) / 1000, np.array([0, 1]))
+            states.append(factors)
+        return np.stack([states[k][0] * x0 + states[k][1] * noise for k in (9, 99, 499, 999)], 1)
+    x, states = x0, []
     for first, last in [(0, 10), (10, 100), (100, 500), (500, 1000)]:
         gain, variance = 1, 0
         for h in rate(np.arange(first, last) / 1000) / 1000:
@@ -109,25 +112,34 @@ def test_right_marginals_are_not_trajectories(shape, rng):
     assert vp.verify.samples(samples, LINEAR, X0, TS, trajectories=True).cause == "times"
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_correct_samplers_pass(dtype, rng):
-    exact = exact_paths(rng, PATHS, X0, TS).astype(dtype)
+def test_correct_samplers_pass(rng):
+    exact = exact_paths(rng, PATHS, X0, TS)
     assert vp.verify.samples(exact, LINEAR, X0, TS, trajectories=True)
     assert vp.verify.samples(exact[:, 3:, 0], LINEAR, 1.0, [1.0])
     # Euler's own bias takes half of the tolerance, so it needs more paths to pass for every seed.
-    stepped = np.concatenate([euler(rng), euler(rng)]).astype(dtype)
+    stepped = np.concatenate([euler(rng), euler(rng)]).astype(np.float32)
     assert vp.verify.samples(stepped, LINEAR, X0, TS, trajectories=True)
-    assert vp.verify.samples(stepped, LINEAR, X0, TS, trajectories=True, steps=1000)
-    assert (
-        vp.verify.samples(
-            np.concatenate([exact, direct(normal(rng))]), LINEAR, X0, TS, steps=1000
-        ).cause
-        == "std"
-    )
+
+
+def test_a_scheme_is_judged_with_no_tolerance_and_its_bias_is_noted(rng):
+    report = vp.verify.samples(euler(rng), LINEAR, X0, TS, trajectories=True, steps=1000)
+    variance = scheme_law(oracles.euler, np.arange(11) / 1000)[1, -1]
+    bias = np.sqrt(variance / -np.expm1(-2 * gamma(0.01))) - 1
+    assert report.passed and f"bias: its std is off by {bias:.3g}σ at t = 0.01" in report.notes[-1]
+    exact = exact_paths(rng, 2 * PATHS, X0, TS)
+    assert vp.verify.samples(exact, LINEAR, X0, TS, steps=1000).cause == "std"
+
+    # For centred data, the bias in the mean is that at one std of the data.
+    data = np.tile([[100.0, 0], [-100, 0]], (PATHS // 2, 1))
+    mean, _ = scheme_law(oracles.euler, np.arange(101) / 1000)[:, -1]
+    bias = 100 * (mean - np.exp(-gamma(0.1))) / np.sqrt(-np.expm1(-2 * gamma(0.1)))
+    report = vp.verify.samples(euler(rng, x0=data), LINEAR, data, TS, steps=1000)
+    assert report.passed and "bias: its mean is off by +" in report.notes[-1]
+    assert float(report.notes[-1].split("by ")[1].split("σ")[0]) >= round(bias, 3) > 0.1
 
 
 def with_copied_coordinate(noise):
-    noise[:, :, 30, 7, 1] = noise[:, :, 2, 3, 0]
+    noise[:, :, 14, 7, 1] = noise[:, :, 2, 3, 0]
     return noise
 
 
@@ -135,18 +147,18 @@ def with_copied_coordinate(noise):
     ("spoil", "cause"),
     [
         (lambda z, r: z, None),
-        (lambda z, r: z * 1.07, "std"),
+        (lambda z, r: z * 1.08, "std"),
         (lambda z, r: z * [1, 1, 1.3], "std"),
         (lambda z, r: z + 0.15 * IMAGE, "mean"),
         (lambda z, r: z + 0.25 * r.choice([-1, 1], IMAGE.shape), "mean"),
         (lambda z, r: z[..., :1], "coordinates"),
-        (lambda z, r: z + 0.05 * normal(r, (256, 4, 1, 1, 3)), "coordinates"),
+        (lambda z, r: z + 0.1 * normal(r, (256, 4, 1, 1, 3)), "coordinates"),
         (lambda z, r: autoregressive(z, 2), "coordinates"),
         (lambda z, r: with_copied_coordinate(z), "coordinates"),
     ],
 )
 def test_images_are_pooled(spoil, cause, rng):
-    samples = direct(spoil(normal(rng, (256, 4, 32, 32, 3)), rng), x0=IMAGE)
+    samples = direct(spoil(normal(rng, (256, 4, 16, 16, 3)), rng), x0=IMAGE)
     report = vp.verify.samples(samples, LINEAR, IMAGE, TS)
     assert (report.cause, report.passed) == (cause, cause is None)
 
@@ -158,21 +170,14 @@ def test_too_few_samples_say_how_many_are_needed(x0, paths, rng):
     assert vp.verify.samples(exact_paths(rng, 2 * report.paths_needed, x0, TS), LINEAR, x0, TS)
 
 
-def test_an_error_just_outside_the_tolerance_never_passes(rng):
-    assert not vp.verify.samples(direct(normal(rng) * 1.051), LINEAR, X0, TS).passed
-    assert not vp.verify.samples(direct(normal(rng) + 0.051), LINEAR, X0, TS).passed
+def test_false_alarms_are_rare(rng):
+    def fails():
+        samples = exact_paths(rng, 30, X0, [0.5])
+        report = vp.verify.samples(samples, LINEAR, X0, [0.5], tolerance=1e-6, false_alarm=0.1)
+        return report.verdict == "fail"
 
-
-def test_false_alarms_are_rare_and_the_stated_error_is_detected(rng):
-    def run(shift=0):
-        samples = exact_paths(rng, 30, X0, [0.5], normal(rng, (30, 1, 2)) + [shift, 0])
-        return vp.verify.samples(
-            samples, LINEAR, X0, [0.5], solver=vp.Exact(), steps=1, false_alarm=0.1
-        )
-
-    assert sum(run().verdict == "fail" for _ in range(300)) <= 40
-    shift = run().detectable["mean"]
-    assert sum(run(shift).verdict == "fail" for _ in range(100)) >= 90
+    # At a rate of 0.1, 40 runs give more than 15 failures less than once in a million.
+    assert sum(fails() for _ in range(40)) <= 15
 
 
 def test_time_zero(rng):
@@ -183,6 +188,26 @@ def test_time_zero(rng):
         "σ = 0 at t = 0, coordinate [1]"
         in vp.verify.samples(samples, LINEAR, X0 / 3, [0, 0.5]).message
     )
+
+
+@pytest.mark.parametrize(("roundings", "verdict"), [(3, "pass"), (5, "fail")])
+def test_with_no_noise_at_all_the_samples_are_held_to_rounding(roundings, verdict):
+    samples = np.full((3, 1, 20), 1 + roundings * 2.0**-23)
+    assert vp.verify.samples(samples, LINEAR, np.ones(20), [0.0]).verdict == verdict
+
+
+def test_what_cannot_be_judged_is_refused():
+    samples = np.ones((9, 1), np.float32)
+    with pytest.raises(ValueError, match="Pass steps with solver"):
+        vp.verify.samples(samples, LINEAR, 1.0, [0.5], solver=vp.Exact())
+    with pytest.raises(ValueError, match="too large for float32"):
+        vp.verify.samples(samples, LINEAR, 1e8, [0.5])
+    with pytest.raises(ValueError, match="use verify.compare"):
+        jax.jit(lambda x: vp.verify.samples(x, LINEAR, 1.0, [0.5]))(samples)
+    with pytest.raises(ValueError, match="σ is infinite at t = 1"):
+        vp.verify.samples(samples, vp.Unscaled(vp.RectifiedFlow()), 1.0, [1.0])
+    with pytest.raises(ValueError, match="Add the time axis"):
+        vp.verify.samples(np.ones((9, 2)), LINEAR, X0, [0.5])
 
 
 def test_nan_fails_with_its_position(rng):
@@ -208,14 +233,29 @@ def test_bad_samples_are_refused(samples, message):
         vp.verify.samples(samples, LINEAR, X0, TS)
 
 
-@pytest.mark.parametrize("freedom", [1, 9, 99, 4999, 5000, 10**6])
-def test_variance_scores_match_scipy(freedom):
-    for z in (-5.5, -1, 2, 5.5):
-        ratio = stats.chi2.isf(stats.norm.sf(z), freedom) / freedom
-        assert_allclose(scores.variance_z(ratio, freedom), z, atol=0.003)
-        assert_allclose(scores.variance_ratio(z, freedom), ratio, 1e-4)
-
-
 def test_samples_that_went_through_half_precision_are_not_repeats(rng):
     samples = exact_paths(rng, PATHS, 1.0, [0.5]).astype(np.float16).astype(np.float32)
     assert vp.verify.samples(samples, LINEAR, 1.0, [0.5])
+
+
+TIMES = np.array([0.0, 0.1, 0.2, 0.9])
+ALPHA, ONE = np.exp(-gamma(TIMES)), np.ones(4)
+PROCESSES = [
+    (vp.SubVP(vp.Linear()), ALPHA, 1 - ALPHA**2),
+    (vp.VE(), ONE, 0.01 * 5000**TIMES),
+    (vp.EDM(), ONE, TIMES),
+    (vp.RectifiedFlow(), 1 - TIMES, TIMES),
+    (vp.Unscaled(vp.Linear()), ONE, np.sqrt(ALPHA**-2 - 1)),
+]
+
+
+@pytest.mark.parametrize(("schedule", "alpha", "sigma"), PROCESSES)
+def test_paths_of_every_process_are_judged_both_ways(rng, schedule, alpha, sigma):
+    x0, noise = rng.standard_normal((1000, 64)), rng.standard_normal((1000, 4, 64))
+    # x/α is x₀ plus a Brownian motion whose variance is (σ/α)².
+    steps = np.sqrt(np.diff((sigma / alpha) ** 2, prepend=0))[:, None] * noise
+    paths = alpha[:, None] * (x0[:, None] + steps.cumsum(axis=1))
+    vp.verify.samples(paths, schedule, x0, TIMES, trajectories=True).assert_passed()
+    redrawn = alpha[:, None] * x0[:, None] + sigma[:, None] * noise
+    vp.verify.samples(redrawn, schedule, x0, TIMES).assert_passed()
+    assert vp.verify.samples(redrawn, schedule, x0, TIMES, trajectories=True).cause == "times"

@@ -9,10 +9,13 @@ import pytest
 from oracles import DDPM_BETAS, SD_BETAS, beta, gamma
 
 import vpsde_jax as vp
+from vpsde_jax.verify._formulas.levels import levels_at
+from vpsde_jax.verify._formulas.quantities import Formula
 
 DDPM, LINEAR, FLOW = vp.Discrete(DDPM_BETAS), vp.Linear(), vp.RectifiedFlow()
 BETAS = DDPM_BETAS.astype(np.float32)
 BAR = np.cumprod(1 - BETAS)
+EXACT_BAR = np.cumprod(1 - DDPM_BETAS)
 BEFORE = np.append(np.float32(1), BAR[:-1])
 A, S = np.sqrt(BAR), np.sqrt(1 - BAR)
 VARIANCE = BETAS * (1 - BEFORE) / (1 - BAR)
@@ -143,6 +146,29 @@ MISTAKES = [
     ("off by one", "-> posterior_variance", lambda t: VARIANCE[t - 1]),
     ("off by one", "-> posterior_variance", lambda t: VARIANCE[t + 1]),
     ("^log-SNR", "-> snr", lambda t: np.log(BAR[t] / (1 - BAR[t]))),
+    ("^half the log-SNR", "-> snr", lambda t: np.log(A[t] / S[t])),
+    ("^the SNR is inverted", "-> snr", lambda t: (1 - BAR[t]) / BAR[t]),
+    ("^the score lacks its minus sign, and", "noise -> score", lambda e, t: e / S[t] ** 2),
+    ("^the score lacks a division", "noise -> score", lambda e, t: -e),
+    ("^ᾱ for √ᾱ and", "x0 noise -> xt", lambda x, e, t: BAR[t] * x + (1 - BAR[t]) * e),
+    ("off by [+]1", "x0 noise -> xt", lambda x, e, t: A[-t] * x + S[-t] * e),
+    ("^the sign is", "x0 noise -> xt", lambda x, e, t: -A[t] * x - S[t] * e),
+    ("^the sign of x0", "x0 noise -> xt", lambda x, e, t: -A[t] * x + S[t] * e),
+    ("^the sign of noise", "x0 noise -> xt", lambda x, e, t: A[t] * x - S[t] * e),
+    ("takes noise before xt", "xt noise -> x0", lambda e, x, t: (x - S[t] * e) / A[t]),
+    ("each other's$", "xt noise -> x0", lambda x, e, t: (S[t] * x - e) / A[t]),
+    ("on xt lacks", "xt noise -> x0", lambda x, e, t: x / BAR[t] - (S / A)[t] * e),
+    ("on noise lacks", "xt noise -> x0", lambda x, e, t: x / A[t] - (1 / BAR[t] - 1) * e),
+    (
+        "factor on xt$",
+        "x0 xt -> posterior_mean",
+        lambda x0, x, t: ON_X0[t] * x0 + (1 - BETAS[t]) ** 0.5 * x,
+    ),
+    (
+        "in both",
+        "x0 xt -> posterior_mean",
+        lambda x0, x, t: (BETAS * A / (1 - BAR))[t] * x0 + (1 - BETAS[t]) ** 0.5 * x,
+    ),
     ("^α/σ", "-> snr", lambda t: A[t] / S[t]),
     ("no known mistake", "-> snr", lambda t: np.minimum(BAR[t] / (1 - BAR[t]), 5)),
     ("own t", "-> snr", lambda t: (BAR / (1 - BAR))[np.sort(t)]),
@@ -156,10 +182,61 @@ def test_mistakes_are_named(diagnosis, signature, fn):
     assert re.search(diagnosis, report.diagnosis), report
 
 
+@pytest.mark.parametrize(
+    ("schedule", "alpha", "sigma"),
+    [
+        (vp.SubVP(DDPM), EXACT_BAR**0.5, 1 - EXACT_BAR),
+        (vp.Unscaled(DDPM), np.ones(1000), (1 / EXACT_BAR - 1) ** 0.5),
+    ],
+)
+def test_the_posterior_of_a_process_made_from_a_table_passes(schedule, alpha, sigma):
+    alpha, variance = np.append(1.0, alpha), np.append(0.0, sigma) ** 2
+    factor = alpha[1:] / alpha[:-1]
+    on_xt = factor * variance[:-1] / variance[1:]
+    on_x0 = alpha[:-1] - on_xt * alpha[1:]
+    posterior = variance[:-1] * (1 - factor * on_xt)
+    assert judge("x0 xt -> posterior_mean", lambda x0, x, t: on_x0[t] * x0 + on_xt[t] * x, schedule)
+    assert judge("-> posterior_variance", lambda t: posterior[t], schedule)
+
+
+def test_the_velocity_of_an_unscaled_flow_is_the_derivative_of_its_noise():
+    report = judge("noise -> velocity", lambda e, t: e / (1 - t) ** 2, vp.Unscaled(FLOW))
+    report.assert_passed()
+
+
+def test_a_difference_may_lose_what_dividing_by_alpha_or_sigma_does_up_to_a_limit():
+    levels = levels_at(FLOW, np.array([0.5, 0.01, 1e-6]))
+    lost = Formula(("xt", "noise"), "x0").reference(levels).cancellation
+    assert lost == pytest.approx([2**-22 * 2**0.5, 2**-22 * 99, 1e-3], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "factors", "allowed"),
+    [
+        # Half of ᾱ's error: a rounding for each of 999 products, and the error of the betas.
+        # So small an α also gets the absolute errors of a cosine and of the last operations.
+        (DDPM, lambda t, scale: (A[t] * np.where(t == 999, scale, 1), S[t]), 1.94e-4),
+        # The time's rounding and half of σ²'s own, with the last operations.
+        (vp.EDM(), lambda t, scale: (1, t.astype(float) * np.where(t > 1, scale, 1)), 1.83e-6),
+    ],
+)
+def test_the_allowance_for_rounding_is_no_wider_than_its_reasons(schedule, factors, allowed):
+    assert noising(lambda t: factors(t, 1 + 0.8 * allowed), schedule).passed
+    assert noising(lambda t: factors(t, 1 + 1.2 * allowed), schedule).verdict == "fail"
+
+
 def test_beta_for_the_posterior_variance_is_shown_in_numbers():
     report = judge("-> posterior_variance", lambda t: BETAS[t])
     assert report.diagnosis.startswith("β for the posterior variance")
     assert "0.00011992 for 5.45319e-05 at index 1" in report.message
+
+
+def test_the_time_derivative_for_v_prediction_is_named():
+    def derivative(x0, noise, t):
+        alpha, sigma, *_ = vp_factors(t.astype(float))
+        return beta(t) * alpha / 2 * (alpha / sigma.clip(1e-9) * noise - x0)
+
+    assert "time derivative" in judge("x0 noise -> velocity", derivative, LINEAR).diagnosis
 
 
 def test_a_flow_given_v_prediction_is_named():
@@ -169,7 +246,7 @@ def test_a_flow_given_v_prediction_is_named():
 
 def test_times_at_which_the_formula_is_infinite_are_left_out():
     def score(noise, t):
-        return -noise / jnp.sqrt(1 - jnp.exp(-2 * gamma(t)))
+        return -noise / np.sqrt(1 - np.exp(-2 * gamma(t)))
 
     report = judge("noise -> score", score, LINEAR)
     report.assert_passed()
@@ -232,6 +309,7 @@ def test_noising_takes_a_users_process_and_one_whose_noise_becomes_infinite():
         (r"^variance for std.*SubVP\(schedule\)", sub_vp_factors, LINEAR),
         (r"RectifiedFlow\(\)", lambda t: (1 - t, t), LINEAR),
         (r"RectifiedFlow\(\)", lambda t: (1 - t / 1000, t / 1000), DDPM),
+        (r"RectifiedFlow\(\)", lambda t: (1 - t / 999, t / 999), DDPM),
     ],
 )
 def test_noising_names_the_mistakes_and_conventions_of_other_processes(

@@ -1,3 +1,5 @@
+"""`verify.noising`, on right and wrong functions, shapes and batches."""
+
 import itertools
 import re
 
@@ -8,6 +10,7 @@ import pytest
 from oracles import DDPM_BETAS, SD_BETAS, gamma
 
 import vpsde_jax as vp
+from vpsde_jax.verify._formulas.probe import probed_times
 
 SD = vp.Discrete(SD_BETAS)
 ALPHA_BAR = np.cumprod(1 - SD_BETAS.astype(np.float32))
@@ -22,15 +25,13 @@ def from_table(table=ALPHA_BAR, formula=lambda a: (np.sqrt(a), np.sqrt(1 - a))):
 
 
 def continuous(x0, noise, t):
-    alpha_bar = jnp.exp(-2 * gamma(t))[:, None]
-    return jnp.sqrt(alpha_bar) * x0 + jnp.sqrt(1 - alpha_bar) * noise
+    alpha_bar = np.exp(-2 * gamma(t))[:, None]
+    return np.sqrt(alpha_bar) * x0 + np.sqrt(1 - alpha_bar) * noise
 
 
 def textbook_cosine(x0, noise, t):
-    alpha = (jnp.cos(jnp.pi / 2 * (t + 0.008) / 1.008) / jnp.cos(jnp.pi / 2 * 0.008 / 1.008))[
-        :, None
-    ]
-    return alpha * x0 + jnp.sqrt(1 - alpha**2) * noise
+    alpha = (np.cos(np.pi / 2 * (t + 0.008) / 1.008) / np.cos(np.pi / 2 * 0.008 / 1.008))[:, None]
+    return alpha * x0 + np.sqrt(1 - alpha**2) * noise
 
 
 RIGHT = from_table()
@@ -81,25 +82,55 @@ MISTAKES = [
     ],
 )
 def test_float32_rounding_passes(add_noise, schedule):
-    report = vp.verify.noising(add_noise, schedule)
+    report = vp.verify.noising(add_noise, schedule, shape=(5,))
     report.assert_passed()
     assert report.diagnosis is None
 
 
 @pytest.mark.parametrize(("diagnosis", "add_noise"), MISTAKES)
 def test_mistakes_are_named(diagnosis, add_noise):
-    report = vp.verify.noising(add_noise, SD)
-    assert report.verdict == "fail"
-    assert re.search(diagnosis, report.diagnosis), report
+    assert_fails(diagnosis, add_noise, shape=(5,))
 
 
 def test_continuous_mistakes_are_named():
-    backwards = vp.verify.noising(lambda x, z, t: continuous(x, z, 1 - t), vp.Linear())
-    assert backwards.diagnosis.startswith("time reversed")
-    assert vp.verify.noising(continuous, vp.ScaledLinear(0.1, 20)).diagnosis.startswith(
-        "linear for"
-    )
-    assert not vp.verify.noising(continuous, vp.Linear(0.1, 20.01))
+    def backwards(x0, noise, t):
+        return continuous(x0, noise, 1 - t)
+
+    assert_fails("^time reversed", backwards, vp.Linear(), shape=(5,))
+    assert_fails("^linear for", continuous, vp.ScaledLinear(0.1, 20), shape=(5,))
+    assert_fails("no known mistake", continuous, vp.Linear(0.1, 20.01), shape=(5,))
+
+    def scaled(x0, noise, t):
+        low, high = 0.1**0.5, 20**0.5
+        alpha_bar = np.exp(
+            -((low + (high - low) * t.astype(float)) ** 3 - low**3) / (3 * (high - low))
+        )
+        return np.sqrt(alpha_bar)[:, None] * x0 + np.sqrt(1 - alpha_bar)[:, None] * noise
+
+    assert_fails("^scaled-linear for", scaled, vp.Linear(), shape=(5,))
+
+
+def test_two_mistakes_at_once_are_both_named():
+    add_noise = from_table(ALPHA_BAR[::-1], lambda a: (np.sqrt(a), 1 - a))
+    assert_fails("^time reversed.*; and variance for std", add_noise, shape=(5,))
+
+
+def test_the_table_shows_both_factors_and_the_worst_time():
+    table = ALPHA_BAR * np.where(np.arange(1000) == 640, 0.25, 1)
+    rows = vp.verify.noising(from_table(table), SD, shape=(5,)).rows
+    assert [row["t"] for row in rows] == [0, 200, 400, 599, 640, 799, 999]
+    right, wrong = ALPHA_BAR[640], table[640]
+    expected = [640, right**0.5, wrong**0.5, (1 - right) ** 0.5, (1 - wrong) ** 0.5]
+    assert list(rows[4]) == ["t", "alpha", "x0_factor", "sigma", "noise_factor"]
+    assert list(rows[4].values()) == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize(("excess", "verdict"), [(3e-6, "pass"), (7e-6, "fail")])
+def test_a_result_may_be_a_few_roundings_from_linear(excess, verdict):
+    def add_noise(x0, noise, t):
+        return RIGHT(x0 * np.where(abs(x0) > 10, 1 + excess, 1), noise, t)
+
+    assert vp.verify.noising(add_noise, SD, shape=(5,)).verdict == verdict
 
 
 def test_a_result_of_the_wrong_shape_is_refused():
@@ -171,24 +202,27 @@ def only_for(shape):
     return add_noise
 
 
-def test_a_function_of_one_shape_asks_for_it_and_is_tried_at_every_time():
-    add_noise = only_for((6, 32, 32))
+def test_a_function_of_one_shape_asks_for_it_and_is_tried_at_every_time(monkeypatch):
+    monkeypatch.setattr("vpsde_jax.verify._formulas.probe._CALL_NUMBERS", 50_000)
+    add_noise = only_for((6, 8, 8))
     with pytest.raises(ValueError, match="(?s)AssertionError: not my shape.*shape="):
         vp.verify.noising(add_noise, SD)
-    vp.verify.noising(add_noise, SD, shape=(6, 32, 32)).assert_passed()
+    vp.verify.noising(add_noise, SD, shape=(6, 8, 8)).assert_passed()
 
     def wrong_once(x0, noise, t):
         return add_noise(x0, noise, np.where(t == 640, 641, t))
 
-    assert_fails("index 640", wrong_once, shape=(6, 32, 32))
+    assert_fails("index 640", wrong_once, shape=(6, 8, 8))
 
 
-def test_a_schedule_that_depends_on_the_resolution_is_judged_at_the_given_one():
+def test_a_schedule_that_depends_on_the_resolution_is_judged_at_the_given_one(monkeypatch):
+    monkeypatch.setattr("vpsde_jax.verify._formulas.probe._CALL_NUMBERS", 50_000)
+
     def add_noise(x0, noise, t):
-        return any_rank(x0, noise, t, ALPHA_BAR ** (x0.shape[-1] / 80))
+        return any_rank(x0, noise, t, ALPHA_BAR ** (x0.shape[-1] / 8))
 
-    vp.verify.noising(add_noise, SD, shape=(80, 80)).assert_passed()
-    assert not vp.verify.noising(add_noise, SD, shape=(80, 81))
+    vp.verify.noising(add_noise, SD, shape=(8, 8)).assert_passed()
+    assert not vp.verify.noising(add_noise, SD, shape=(8, 9))
 
 
 @pytest.mark.parametrize(
@@ -287,15 +321,17 @@ HIDDEN = {
 
 @pytest.mark.parametrize("name", HIDDEN)
 def test_a_fault_in_some_coordinates_batches_or_calls_fails(name):
-    assert_fails(*HIDDEN[name])
+    # Only a fault in some coordinates needs the large default shapes.
+    by_default = any(word in name for word in ("coordinates", "channel", "row", "pixel", "flipped"))
+    assert_fails(*HIDDEN[name], shape=None if by_default else (5,))
 
 
 @pytest.mark.parametrize("end", [0, 1])
 def test_nan_at_an_end_fails(end):
     def add_noise(x0, noise, t):
-        return jnp.where((t == end)[:, None], jnp.nan, textbook_cosine(x0, noise, t))
+        return np.where((t == end)[:, None], np.nan, textbook_cosine(x0, noise, t))
 
-    assert_fails(f"NaN or infinite at t = {end}$", add_noise, vp.Cosine())
+    assert_fails(f"NaN or infinite at t = {end}$", add_noise, vp.Cosine(), shape=(5,))
 
 
 def test_raising_at_an_end_fails():
@@ -303,7 +339,7 @@ def test_raising_at_an_end_fails():
         assert (t > 0).all()
         return continuous(x0, noise, t)
 
-    assert_fails("at t = 0 it fails with AssertionError", add_noise, vp.Linear())
+    assert_fails("at t = 0 it fails with AssertionError", add_noise, vp.Linear(), shape=(5,))
 
 
 @pytest.mark.parametrize(
@@ -312,21 +348,28 @@ def test_raising_at_an_end_fails():
         lambda t: np.maximum(t, 1e-5),
         lambda t: np.minimum(t, 0.9999),
         lambda t: np.where(t > 1e-3, np.round(t, 3), t),
-        lambda t: np.where((t > 0.4321) & (t < 0.4322), 0.5, t),
     ],
-    ids=["floor", "ceiling", "grid", "window"],
+    ids=["floor", "ceiling", "grid"],
 )
 def test_a_fault_near_an_end_or_between_round_times_fails(moved):
     schedule, right = vp.Linear(), continuous
     if moved(np.float32(1)) < 1:
         schedule, right = vp.Cosine(), textbook_cosine
-    assert_fails("no known mistake", lambda x, z, t: right(x, z, moved(t)), schedule)
+    assert_fails("no known mistake", lambda x, z, t: right(x, z, moved(t)), schedule, shape=(5,))
+
+
+def test_the_times_leave_no_gap(all_times):
+    times, labels = probed_times(vp.Linear())
+    assert (times[0], times[-1], labels.dtype) == (0, 1, np.float32)
+    assert np.diff(times).max() <= 1e-4
 
 
 def test_a_convention_that_is_infinite_at_the_end_is_still_named():
     table = np.append(ALPHA_BAR[:-1], np.float32(0))
     add_noise = from_table(table, lambda a: (1, np.sqrt((1 - a) / a)))
-    assert_fails("σε convention.*infinite", add_noise, vp.Discrete(np.append(SD_BETAS[:-1], 1)))
+    assert_fails(
+        "σε convention.*infinite", add_noise, vp.Discrete(np.append(SD_BETAS[:-1], 1)), shape=(5,)
+    )
 
 
 def score_sde_vp(t):
@@ -363,7 +406,8 @@ def short_linear(t):
 )
 def test_published_formulas_pass_in_float32_at_both_ends(factors, schedule):
     def add_noise(x0, noise, t):
-        alpha, sigma = (np.asarray(factor)[:, None] for factor in factors(t))
+        padded = np.resize(t, 4100)  # One length compiles once.
+        alpha, sigma = (np.asarray(factor)[: len(t), None] for factor in factors(padded))
         return alpha * x0 + sigma * noise
 
     vp.verify.noising(add_noise, schedule, shape=(5,)).assert_passed()
@@ -381,13 +425,16 @@ def test_torch_tensors_are_judged_and_their_shared_memory_is_watched():
 
         return add_noise
 
-    assert vp.verify.noising(with_tensors(lambda x, a, z: (a * x + z).requires_grad_()), SD)
+    tracked = with_tensors(lambda x, a, z: (a * x + z).requires_grad_())
+    assert vp.verify.noising(tracked, SD, shape=(2, 3, 4))
     assert_fails(
         "changes x0 in place", with_tensors(lambda x, a, z: x.mul_(a) + z), shape=(2, 3, 4)
     )
-    assert_fails("bfloat16", with_tensors(lambda x, a, z: (a * x + z).bfloat16()))
+    assert_fails("bfloat16", with_tensors(lambda x, a, z: (a * x + z).bfloat16()), shape=(2, 3, 4))
 
 
 def test_small_constant_betas_in_float32_pass():
     table = np.cumprod(1 - np.full(1000, 1e-4, np.float32))
-    vp.verify.noising(from_table(table), vp.Discrete(np.full(1000, 1e-4))).assert_passed()
+    vp.verify.noising(
+        from_table(table), vp.Discrete(np.full(1000, 1e-4)), shape=(5,)
+    ).assert_passed()

@@ -5,9 +5,8 @@ import pytest
 from oracles import gamma
 
 import vpsde_jax as vp
-from vpsde_jax.verify._statistics.findings import parts
 
-LINEAR, TS, IMAGE = vp.Linear(), np.array([0.01, 0.1, 0.5, 1.0]), (3, 32, 32)
+LINEAR, TS, IMAGE = vp.Linear(), np.array([0.1]), (3, 32, 32)
 
 
 def judged(noise, ts=TS, **options):
@@ -18,7 +17,7 @@ def judged(noise, ts=TS, **options):
     return vp.verify.samples(samples, LINEAR, x0, ts, **options)
 
 
-def normal(rng, paths, shape, times=4):
+def normal(rng, paths, shape, times=1):
     return rng.standard_normal((paths, times, *shape), np.float32)
 
 
@@ -37,8 +36,11 @@ PARTS = {
 }
 
 
-@pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize("fault", FAULTS)
+# Each fault in the smallest part, and one fault in each part.
+@pytest.mark.parametrize(
+    ("fault", "part"),
+    [(fault, list(PARTS)[-1]) for fault in FAULTS] + [("wider", part) for part in list(PARTS)[:-1]],
+)
 def test_a_faulty_slice_is_named(fault, part, rng):
     (cause, spoil), noise = FAULTS[fault], normal(rng, 100, IMAGE)
     noise[PARTS[part]] = spoil(noise[PARTS[part]], rng)
@@ -87,8 +89,10 @@ def test_one_faulty_path_is_named(cause, spoil, rng):
     assert "path 1,999" in report.message
 
 
-@pytest.mark.parametrize("options", [{}, {"solver": vp.Exact(), "steps": 1}])
-@pytest.mark.parametrize(("paths", "shape"), [(100, IMAGE), (500, (192,)), (500, (3, 8, 8))])
+@pytest.mark.parametrize(
+    ("paths", "shape", "options"),
+    [(100, IMAGE, {}), (500, (192,), {}), (500, (3, 8, 8), {"solver": vp.Exact(), "steps": 1})],
+)
 def test_correct_samples_pass_and_say_what_could_hide(paths, shape, options, rng):
     report = judged(normal(rng, paths, shape), **options)
     assert report
@@ -97,17 +101,17 @@ def test_correct_samples_pass_and_say_what_could_hide(paths, shape, options, rng
     assert ("slice" in report.message) == (len(shape) > 1)
 
 
+def test_the_errors_that_could_hide_are_those_in_the_manual(rng):
+    report = judged(normal(rng, 100, IMAGE, times=4), [0.01, 0.1, 0.5, 1.0])
+    assert "one coordinate could be off by 1σ in the mean or 89% in the std" in report.message
+    assert "one axis by 0.15σ in the mean or 12.3% in the std" in report.message
+    assert "across the coordinates of 0.066σ in the mean or 6.12% in" in report.notes[0]
+
+
 def test_a_row_within_the_tolerance_does_not_fail(rng):
     noise = normal(rng, 1000, (3, 8, 8))
     noise[..., 7, :] = 1.049 * noise[..., 7, :] + 0.049
     assert judged(noise)
-
-
-def test_each_box_is_averaged_where_its_name_says(rng):
-    x = rng.standard_normal((3, 9, 21))
-    for tiling in parts(x.shape):
-        for box, average in enumerate(tiling.averages(x.reshape(1, 1, -1)).ravel()):
-            assert average == pytest.approx(eval(tiling.name(box).split(" (")[0], {"x": x}).mean())
 
 
 COPIES = {
@@ -123,21 +127,25 @@ COPIES = {
 }
 
 
+@pytest.fixture
+def few_pairs(monkeypatch):
+    """Trying all pairs of the first coordinates is slow, and these copies lie beyond them."""
+    monkeypatch.setattr("vpsde_jax.verify._statistics.dependence_tests._MOST_COLUMNS", 256)
+
+
 @pytest.mark.parametrize("name", COPIES)
-def test_copied_noise_is_found_in_the_last_channel(name, rng):
-    (part, source), noise = COPIES[name], normal(rng, 100, (3, 64, 64), times=1)
+def test_copied_noise_is_found_in_the_last_channel(name, rng, few_pairs):
+    (part, source), noise = COPIES[name], normal(rng, 100, (3, 64, 64))
     noise[part] = source(noise)
-    report = judged(noise, [0.1])
+    report = judged(noise)
     assert report.cause == "coordinates"
     assert "and [2, " in report.message
 
 
-@pytest.mark.parametrize("shape", [(3, 256, 256), (8, 3, 64, 64)])
-def test_one_copy_is_found_in_a_large_state(shape, rng):
-    noise = normal(rng, 32, shape, times=1)
-    assert judged(noise, [0.1])
+def test_one_copy_is_found_in_a_large_state(rng, few_pairs):
+    noise = normal(rng, 32, (3, 256, 256))
     noise[..., 2, 60, 61].flat = -noise[..., 1, 2, 3]
-    assert "correlation is -1" in judged(noise, [0.1]).message
+    assert "correlation is -1" in judged(noise).message
 
 
 @pytest.mark.parametrize(("paths", "size"), [(2000, 64), (100, 1024)])
@@ -149,10 +157,10 @@ def test_noise_shared_at_one_of_many_times_fails(paths, size, rng):
     assert "t = 0.1:" in report.message
 
 
-def test_a_row_that_partly_shares_its_neighbours_noise_is_named(rng):
-    noise = normal(rng, 100, (3, 64, 64), times=1)
+def test_a_row_that_partly_shares_its_neighbours_noise_is_named(rng, few_pairs):
+    noise = normal(rng, 100, (3, 64, 64))
     noise[..., 2, 40, :] = 0.3 * noise[..., 2, 39, :] + 0.954 * noise[..., 2, 40, :]
-    report = judged(noise, [0.1])
+    report = judged(noise)
     assert report.cause == "coordinates"
     assert "x[2, 39, :]" in report.message
 

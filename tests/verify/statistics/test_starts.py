@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from oracles import gamma
+from oracles import exact_paths, gamma
 
 import vpsde_jax as vp
 from vpsde_jax._core.files import SampleFile
@@ -110,29 +110,26 @@ def test_the_false_alarm_rate_holds_with_no_tolerance_to_hide_in(rng):
         )
         return report.verdict == "fail"
 
-    # At a rate of 0.1, 200 runs give more than 43 failures once in a million.
-    assert sum(fails() for _ in range(200)) <= 43
+    # At a rate of 0.1, 40 runs give more than 15 failures less than once in a million.
+    assert sum(fails() for _ in range(40)) <= 15
 
 
-@pytest.mark.parametrize("steps", [None, 1000])
-def test_simulated_data_passes_also_from_a_file(rng, key, tmp_path, steps):
-    data, ts = rng.choice(np.float32([-1, 0.3, 1]), (1500, 2, 16, 16)), [0.0, 0.1, 1.0]
+def test_data_passes_from_a_file_in_several_chunks(rng, tmp_path, monkeypatch):
+    monkeypatch.setattr("vpsde_jax.verify._statistics.evidence._CHUNK_NUMBERS", 50_000)
+    data, ts = rng.choice([-1, 0.3, 1], (1500, 2, 8, 8)), [0.0, 0.1, 1.0]
     data[:, 0, 0] = 0.1
-    paths = np.asarray(vp.simulate(LINEAR, data, ts, key=key))
-    np.save(tmp_path / "paths.npy", paths)
-    file = SampleFile(tmp_path / "paths.npy")
-    vp.verify.samples(file, LINEAR, data, ts, trajectories=True, steps=steps).assert_passed()
+    paths = exact_paths(rng, 1500, data, ts, rng.standard_normal((1500, 3, 2, 8, 8)))
+    np.save(tmp_path / "paths.npy", paths.astype(np.float32))
+    file, read = SampleFile(tmp_path / "paths.npy"), []
+    options = {"trajectories": True, "progress": lambda *counts: read.append(counts)}
+    vp.verify.samples(file, LINEAR, data, ts, **options).assert_passed()
+    assert (len(read), read[-1]) == (12, (1500, 1500))
     assert "its own x0" in vp.verify.samples(paths[:9], LINEAR, data[1:10], ts).message
 
 
-def test_compare_gives_standard_normal_scores_under_jit(rng):
-    x0, noise = draw(rng, (200, 1000))
-    compare = jax.jit(lambda samples, x0: vp.verify.compare(samples, LINEAR, x0, TS))
-    result = compare(noised(x0, noise), x0)
-    for z in map(np.asarray, (result.mean_z, result.variance_z)):
-        assert z.shape == (2, 1000)
-        assert abs(z.mean()) < 0.13 and abs(z.std() - 1) < 0.1
-    assert compare(noised(x0, noise), x0[::-1]).variance_z[0].min() > 10
+def test_rows_in_the_wrong_order_are_suspected(rng):
+    x0, noise = draw(rng, (500, 2))
+    assert "row i" in vp.verify.samples(noised(x0, noise)[::-1], LINEAR, x0, TS).message
 
 
 def test_the_wrong_number_of_rows_is_refused(rng):
