@@ -206,6 +206,8 @@ def test_what_cannot_be_judged_is_refused():
         jax.jit(lambda x: vp.verify.samples(x, LINEAR, 1.0, [0.5]))(samples)
     with pytest.raises(ValueError, match="σ is infinite at t = 1"):
         vp.verify.samples(samples, vp.Unscaled(vp.RectifiedFlow()), 1.0, [1.0])
+    with pytest.raises(ValueError, match="Euler overflows"):
+        vp.verify.samples(np.ones((9, 4, 2)), vp.Linear(1e6, 1e6), X0, TS, steps=1000)
     with pytest.raises(ValueError, match="Add the time axis"):
         vp.verify.samples(np.ones((9, 2)), LINEAR, X0, [0.5])
 

@@ -136,7 +136,13 @@ def _scheme(
     solver = diffrax.Euler() if solver is None else solver
     with jax.enable_x64(True):
         plan = prepare(schedule, x0, times, steps, solver, stable_only=False)
-        return Law.of_scheme(plan, times), name_of(solver)
+        law = Law.of_scheme(plan, times)
+    if not (np.isfinite(law.mean).all() and np.isfinite(law.std).all()):
+        raise ValueError(
+            f"With these steps, {name_of(solver)} overflows on {schedule}, so no sample can follow "
+            "its law. Use more steps, or leave out steps to judge against the closed form."
+        )
+    return law, name_of(solver)
 
 
 def _bias_note(law: Law, exact: Law, starts: Starts | None) -> str:

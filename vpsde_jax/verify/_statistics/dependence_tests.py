@@ -270,8 +270,8 @@ def _between_times(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
         std_score(variance, freedom, slack),
         lambda j: (
             f"the noise gained since the last save has {variance[j]:.3g} times the right variance "
-            f"{law.place(int(times[j]))}. One path must be one Brownian motion, not one ε for all times "
-            "or a new draw at each"
+            f"{law.place(int(times[j]))}. One path must be one Brownian motion, not one ε for "
+            "all times or a new draw at each"
         ),
     )
     columns = min(len(times), _MOST_COLUMNS)
