@@ -56,7 +56,7 @@ def test_a_fault_that_depends_on_the_start_fails(rng, fault, shape):
     ("shape", "dtype", "alpha"),
     [
         ((40_000,), np.float32, ALPHA),
-        ((40_000, 2), np.float32, ALPHA + 0.03 * SIGMA),
+        ((40_000, 3), np.float32, ALPHA + 0.03 * SIGMA),
         ((40_000, 2), np.float16, ALPHA),
         ((40_000, 4), jax.numpy.bfloat16, ALPHA),
         (IMAGES, np.float32, ALPHA),
