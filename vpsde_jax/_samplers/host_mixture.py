@@ -1,12 +1,22 @@
-"""The data, and its denoiser in NumPy: a JAX call for each step would be far slower."""
+"""The data in NumPy: its ideal prediction, its exact flow, and the errors in a sample's moments.
+
+Noised to (α, σ), mode k is N(α·mean_k, α²·covariance_k + σ²). Everything here follows from each
+mode's posterior probability at a point, and from the point whitened by that mode. `Mixture` has the
+same formulas in JAX, but a JAX call for each step of a sampler would be far slower.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from .._laws.mixture import Mixture
-from .clock import Values
+from ..reverse._reference import follow_in_scipy
 
+Values = Float[Any, "..."]
 Points = Float[np.ndarray, "n d"]
+
+FLOW_ERROR = 1e-8  # The tolerance of the exact flow, which is below float32's rounding.
 
 
 def default_data() -> Mixture:
@@ -24,16 +34,33 @@ def as_data(mixture: Mixture | None) -> Mixture:
     return Mixture(*mixture.components)
 
 
+def distances(errors: Points) -> Float[np.ndarray, " n"]:
+    """Each point's root mean square error."""
+    return np.sqrt(np.mean(errors**2, axis=1))
+
+
+class MomentTerms(NamedTuple):
+    """Terms whose averages are 0 under the exact law, with each point shared among the modes."""
+
+    weights: Float[np.ndarray, "k n"]
+    means: Float[np.ndarray, "d n"]
+    variances: Float[np.ndarray, "d n"]  # Squares about a mode's mean, relative to its own.
+    diagonal: Float[np.ndarray, " n"]  # The same along (1, …, 1), where correlations show.
+
+
 class HostMixture:
     """Each component in its own principal axes, where noise only adds to the variances."""
 
     def __init__(self, mixture: Mixture):
         weights, means, covariances = (np.asarray(part, float) for part in mixture.components)
-        present = weights > 0
-        self.weights, self.means = weights[present], means[present]
-        covariances = covariances[present]
+        self.modes = np.flatnonzero(weights > 0)  # Their numbers in `mixture`.
+        self.weights, self.means = weights[self.modes], means[self.modes]
+        covariances = covariances[self.modes]
         self.size = means.shape[1]
         self.variances, self.axes = np.diagonal(covariances, 0, 1, 2), None
+        # Those of the whole mixture, in each coordinate.
+        self.mean = self.weights @ self.means
+        self.variance = self.weights @ (self.variances + (self.means - self.mean) ** 2)
         if np.count_nonzero(covariances) > self.variances.size:
             self.variances, self.axes = np.linalg.eigh(covariances)
 
@@ -54,6 +81,7 @@ class HostMixture:
         """on_x0·E[x₀ | x] + on_score·score, with one of each factor or one for each point."""
         shares, whitened, stds = self.modes_of(x, alpha, sigma)
         total = np.zeros(x.shape[::-1])
+        # Most of a verdict's time is spent here, so the arrays are changed in place.
         for k, (share, z, std) in enumerate(zip(shares, whitened, stds, strict=True)):
             z *= (on_x0 * alpha * self.variances[k, :, None] - on_score) / std
             part = self._out_of_axes(k, z)
@@ -85,6 +113,26 @@ class HostMixture:
         )
         shares = np.exp(logs - logs.max(axis=0))
         return shares / shares.sum(axis=0), whitened, stds
+
+    def moment_terms(self, x: Points, alpha: float, sigma: float) -> MomentTerms:
+        shares, whitened, _stds = self.modes_of(x, alpha, sigma)
+        shares, z = np.broadcast_to(shares, (len(whitened), len(x))), np.stack(whitened)
+        return MomentTerms(
+            weights=shares - self.weights[:, None],
+            means=np.einsum("kn,kdn->dn", shares, z),
+            variances=np.einsum("kn,kdn->dn", shares, z**2 - 1),
+            diagonal=np.sum(shares * (z.sum(axis=1) ** 2 / self.size - 1), axis=0),
+        )
+
+    def exact_flow(self, x: Points, alphas: Values, sigmas: Values) -> Points:
+        """`reverse.exact_flow` from the first (α, σ) to the second, with nothing to compile."""
+
+        def velocity(angle: float, z: Points) -> Points:
+            alpha, sigma = np.cos(angle), np.sin(angle)
+            return self.predict(z, alpha, sigma, -sigma, -sigma * alpha)
+
+        radii, angles = np.hypot(sigmas, alphas), np.arctan2(sigmas, alphas)
+        return radii[1] * follow_in_scipy(velocity, x / radii[0], angles, FLOW_ERROR)
 
     def _out_of_axes(self, k: int, z: Float[np.ndarray, "d n"]) -> Float[np.ndarray, "d n"]:
         return z if self.axes is None else self.axes[k] @ z

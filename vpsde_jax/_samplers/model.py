@@ -1,27 +1,189 @@
-"""A perfect network, for samplers written in any framework."""
+"""A perfect network for samplers in any framework, and the NumPy schedule that it reads.
+
+Three words recur in this folder. A "level" is σ/α, which means the same in every process. A call
+of the model "names" a time, by its second argument: an index if the schedule has a table of betas,
+and otherwise the time itself. A "prediction" is the model's estimate of x₀, whichever quantity the
+sampler asked for, since each is linear in the state and that estimate.
+"""
 
 import functools
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.compiling import compiled
 from .._core.inputs import as_real, float_dtype, from_torch, is_traced
 from .._laws import components
 from .._laws.components import Components
 from .._laws.mixture import Mixture
-from .._schedules.base import Schedule
+from .._schedules.base import OVERSHOOT, Schedule
 from .._schedules.processes import EDM
-from .clock import Clock, Values
-from .host_mixture import HostMixture, Points
+from .host_mixture import HostMixture, Points, Values
 
 Quantity = Literal["noise", "x0", "velocity", "score"]
 # What the second argument is: an index or a time as the schedule has it, always a time, or σ/α.
 Unit = Literal["own", "time", "level"]
 
-_NO_NOISE = 1e-6  # Below this σ, float32's rounding of a state is as large as its noise.
+TINY = 1e-100  # Stands for 0 in a divisor or a logarithm, and its inverse for an infinite rate.
+NO_NOISE = 1e-6  # Below this σ, float32's rounding of a state is as large as its noise.
 _ANY_LEVEL = 1e18  # Its square still fits in float32.
+
+_EVEN_TIMES = 2**16  # Straight lines between this many times give α and σ to about 1e-9.
+_NEAR_AN_END = np.geomspace(1e-10, 0.02, 4096)  # σ is a square root at 0, and may be steep at 1.
+# Samplers in continuous time stop at t = 0.001, where Linear has the first of these levels, or at
+# a σ_min of up to the second, which is Stable Diffusion's.
+_USUAL_LAST_LEVELS = (0.0105, 0.03)
+# The allowance for a named time. Rounding to the nearest log σ moves an index by up to 0.59, and a
+# continuous time is commonly truncated to thousandths.
+_ROUNDED_INDEX, _ROUNDED_TIME = 0.6, 1.05e-3
+
+
+def quotient(top: Values, bottom: Values) -> Values:
+    """`top / bottom` for a `bottom` of 0 or more. It is huge but finite where that is 0."""
+    return top / np.maximum(bottom, TINY)
+
+
+class Node(NamedTuple):
+    """One or more times, with the α and σ of their marginals."""
+
+    time: Values
+    alpha: Values
+    sigma: Values
+
+    @property
+    def level(self) -> Values:
+        return quotient(self.sigma, self.alpha)
+
+
+class HostSchedule:
+    """A schedule that interpolates in NumPy, which is fast and is safe inside a JAX callback."""
+
+    def __init__(self, schedule: Schedule):
+        self.entries, t_max = schedule.entries, float(schedule.t_max)
+        cells = _EVEN_TIMES + -_EVEN_TIMES % (self.entries or 1)  # So that each knot is a node.
+        fractions = [np.arange(cells + 1) / cells, _NEAR_AN_END, 1 - _NEAR_AN_END]
+        times = t_max * np.unique(np.concatenate(fractions))
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            curves = np.asarray(_curves(schedule, times))
+        finite = np.isfinite(curves[1])
+        self._times, curves = times[finite], np.ascontiguousarray(curves[:, finite])
+        self._alphas, self._sigmas = alphas, sigmas = curves[:2]
+        self._velocity_weights, self._rates = curves[2:4], np.minimum(curves[4:], 1 / TINY)
+        self._log_levels = np.maximum.accumulate(_log(sigmas) - _log(alphas))
+        self.t_max = float(self._times[-1])
+        # EDM's churn raises σ above σ_max, by √2 at most, before the first step.
+        self._is_edm = isinstance(schedule, EDM)
+        self.latest = t_max * (2 if self._is_edm else 1 + OVERSHOOT)
+        self.signal_decays = bool(alphas[-1] < alphas[0])
+        # If (α, σ) moves on a straight line, a step of any length ends at some time's marginal.
+        self.straight = not self.signal_decays or np.allclose(alphas + sigmas, 1)
+        # How far the time that a call names may be from that of its state.
+        self.time_slack = _ROUNDED_TIME if t_max == 1 else 0.0
+        if self.entries:
+            self.time_slack = _ROUNDED_INDEX / self.entries
+
+    def alpha(self, t: Values) -> Values:
+        return np.interp(t, self._times, self._alphas)
+
+    def sigma(self, t: Values) -> Values:
+        return np.asarray(t, float) if self._is_edm else np.interp(t, self._times, self._sigmas)
+
+    def at(self, t: Values) -> Node:
+        return Node(t, self.alpha(t), self.sigma(t))
+
+    def level(self, t: Values) -> Values:
+        return np.exp(_log(self.sigma(t)) - _log(self.alpha(t)))
+
+    def rates(self, t: Values) -> list[Values]:
+        """β and g². On a table's knot they are those of the entry that ends there."""
+        if self._is_edm:
+            return [np.zeros_like(t), 2 * t]
+        if self.entries is not None:
+            knot = np.round(t * self.entries) / self.entries
+            t = np.where(np.abs(t - knot) < OVERSHOOT * t, knot - 1e-14, t)
+        return [np.interp(t, self._times, rate) for rate in self._rates]
+
+    def time_at_level(self, level: Values) -> Values:
+        if self._is_edm:
+            return np.asarray(level, float)
+        return np.interp(_log(level), self._log_levels, self._times)
+
+    def time_at_alpha(self, alpha: Values) -> Values:
+        return np.interp(-alpha, -self._alphas, self._times)
+
+    def time_of(self, named: Values, unit: Unit = "own") -> Values:
+        """The time that the model's second argument stands for."""
+        if unit == "level":
+            return self.time_at_level(named)
+        return (named + 1) / self.entries if self.entries and unit == "own" else named
+
+    def name_of(self, t: Values) -> Values:
+        return t if self.entries is None else t * self.entries - 1
+
+    def describe(self, t: float) -> str:
+        if self.entries is None:
+            return f"t = {t:.4g}"
+        return f"index {round(float(self.name_of(t)), 1) + 0.0:g}"  # Adding 0 turns -0 into 0.
+
+    def covers(self, t: Values) -> bool:
+        return bool(np.all((t >= -OVERSHOOT * self.t_max) & (t <= self.latest)))
+
+    def describe_range(self, unit: Unit = "own") -> str:
+        if self.entries is None or unit == "time":
+            return f"times from 0 to {self.t_max:g}"
+        return f"indices from 0 to {self.entries - 1}, and -1 for the data"
+
+    def were_not_indices(self, times: Values) -> bool:
+        """Whether a model that takes indices was given only fractions of 1, as times would be."""
+        named = self.name_of(np.asarray(times))
+        if self.entries is None or not named.size or named.max() > 1 + 1e-6:
+            return False
+        return not np.allclose(named, named.round(), 0, 1e-6)
+
+    @property
+    def nearly_clean(self) -> float:
+        """The latest time at which a sampler that is asked for the data may stop."""
+        if self.entries is not None:
+            return 1 / self.entries
+        level = np.clip(self.level(self.t_max / 1000), *_USUAL_LAST_LEVELS)
+        # Some processes have more noise than that at t = 0 itself.
+        return float(self.time_at_level(max(level, 1.02 * self.level(0.0))))
+
+    def on_x0_and_score(self, quantity: str, at: Node) -> tuple[Values, Values]:
+        """The quantity's weights on E[x₀ | x] and on the score."""
+        if quantity == "velocity":
+            on_x0, on_noise = (np.interp(at.time, self._times, w) for w in self._velocity_weights)
+            return on_x0, -at.sigma * on_noise
+        return {"x0": (1.0, 0.0), "noise": (0.0, -at.sigma), "score": (0.0, 1.0)}[quantity]
+
+    def on_state_and_prediction(self, quantity: str, at: Node) -> tuple[Values, Values]:
+        """The quantity's weights on the state and on the prediction."""
+        on_x0, on_score = self.on_x0_and_score(quantity, at)
+        width = prediction_variance(at.sigma)
+        on_state = (on_x0 * at.alpha * width - on_score) / (at.alpha**2 * width + at.sigma**2)
+        return on_state, on_x0 - on_state * at.alpha
+
+
+def prediction_variance(sigma: Values) -> Values:
+    """The variance of the Gaussian data, centred on a prediction, that explains the model's output.
+
+    It is 0: the model answers as if the data were a point. But without noise a point has no score,
+    so there it is 1.
+    """
+    return np.where(sigma < NO_NOISE, 1.0, 0.0)
+
+
+@compiled
+def _curves(schedule: Schedule, t: Values) -> Values:
+    law = (schedule.alpha(t), schedule.sigma(t))
+    return jnp.stack([*law, *schedule.velocity_weights(t), *schedule.rates(t)])
+
+
+def _log(x: Values) -> Values:
+    """Finite at 0, so that it can be interpolated and subtracted."""
+    return np.log(np.maximum(x, TINY))
 
 
 class ExactModel:
@@ -114,12 +276,12 @@ class ExactModel:
         return self._predict("x0", "level", x, sigma)
 
     @functools.cached_property
-    def clock(self) -> Clock:
+    def host_schedule(self) -> HostSchedule:
         """The schedule in NumPy.
 
         :meta private:
         """
-        return Clock(self.schedule)
+        return HostSchedule(self.schedule)
 
     def _predict(self, quantity: Quantity, unit: Unit, x: Any, t: Any) -> Any:
         if not is_traced(x, t):
@@ -154,20 +316,19 @@ class ExactModel:
             raise ValueError(f"The model was given {complaint}.")
         if unit == "level":
             return self._data.predict(x, 1.0, named, 1.0, 0.0)
-        t = self.clock.time_of(named) if unit == "own" else named
-        alpha, sigma = self.clock.alpha(t), self.clock.sigma(t)
-        return self._data.predict(x, alpha, sigma, *_factors(self.clock, quantity, t, sigma))
+        schedule = self.host_schedule
+        at = schedule.at(schedule.time_of(named, unit))
+        return self._data.predict(x, at.alpha, at.sigma, *schedule.on_x0_and_score(quantity, at))
 
     def _out_of_range(self, unit: Unit, named: Values) -> str | None:
-        clock = self.clock
+        schedule = self.host_schedule
         if unit == "level":
             valid = np.all(np.isfinite(named) & (named >= 0))
             return None if valid else f"σ = {np.min(named):g}, but takes a finite σ of 0 or more"
-        if clock.covers(clock.time_of(named) if unit == "own" else named):
+        if schedule.covers(schedule.time_of(named, unit)):
             return None
         worst = np.min(named) if np.min(named) < 0 else np.max(named)
-        allowed = clock.range_in_words() if unit == "own" else f"times from 0 to {clock.t_max:g}"
-        return f"{worst:g}, which is outside its range: it takes {allowed}"
+        return f"{worst:g}, which is outside its range: it takes {schedule.describe_range(unit)}"
 
     def _traced(
         self, quantity: Quantity, unit: Unit, data: Components, x: jax.Array, t: jax.Array
@@ -177,30 +338,3 @@ class ExactModel:
         if unit == "own" and self.schedule.entries is not None:
             t = (t + 1) / self.schedule.entries
         return components.predict(data, self.schedule, quantity, x, t)
-
-
-def _factors(clock: Clock, quantity: str, t: Values, sigma: Values) -> tuple[Values, Values]:
-    """The quantity in terms of x₀ and the score."""
-    if quantity == "velocity":
-        on_x0, on_noise = clock.velocity_weights(t)
-        return on_x0, -sigma * on_noise
-    return {"x0": (1.0, 0.0), "noise": (0.0, -sigma), "score": (0.0, 1.0)}[quantity]
-
-
-def output_weights(
-    clock: Clock, quantity: str, t: Values, alpha: Values, sigma: Values
-) -> tuple[Values, Values]:
-    """The quantity in terms of the state and the prediction."""
-    on_x0, on_score = _factors(clock, quantity, t, sigma)
-    width = prediction_variance(sigma)
-    on_state = (on_x0 * alpha * width - on_score) / (alpha**2 * width + sigma**2)
-    return on_state, on_x0 - on_state * alpha
-
-
-def prediction_variance(sigma: Values) -> Values:
-    """A "prediction" is the mean of the Gaussian data for which the model's output would be ideal.
-
-    That data is a point, so this is the x₀-prediction. But without noise a point has no score, and
-    there the data has a variance of 1.
-    """
-    return 1.0 * (sigma < _NO_NOISE)

@@ -1,11 +1,17 @@
-"""What the questions about a sampler answer."""
+"""A check of a sampler raises a `Fault`, and a verdict ends in an `Outcome`."""
 
+import dataclasses
 from typing import Any, Literal, NamedTuple
 
+IF_MEANT = "If that is meant, pass order=1."
 
-class Fault(NamedTuple):
-    cause: Any  # One of a report's.
-    steps: int
+
+@dataclasses.dataclass(eq=False)
+class Fault(Exception):
+    """A mistake in a sampler. The first one that is raised ends the verdict."""
+
+    cause: Any  # A report's `Cause`.
+    steps: int  # The count at which it shows.
     diagnosis: str
     row: int | None = None  # Of that count's table.
     advice: str = ""
@@ -13,6 +19,8 @@ class Fault(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """The part of a report that is the verdict."""
+
     verdict: Literal["pass", "fail", "inconclusive"]
     message: str
     cause: Any = None

@@ -1,6 +1,9 @@
-"""A study of anyone's sampler, from the runs on which `verify.sampler` judges it."""
+"""A study of anyone's sampler, from the runs on which `verify.sampler` judges it.
 
-import copy
+The errors are those of its runs on the mixture at the caller's counts. If their slope has not
+settled, the order comes from where the verdict gets it: from further runs, or from the tables.
+"""
+
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -12,24 +15,23 @@ from scipy import special
 
 from .._core.inputs import as_key, on_host
 from .._laws.mixture import Mixture
-from .._samplers import limit
-from .._samplers.accuracy import Measurement, MixtureRuns, distances
-from .._samplers.evidence import Evidence, as_paths
-from .._samplers.host_mixture import as_data
+from .._samplers import convergence
+from .._samplers.host_mixture import Points, as_data, distances
 from .._samplers.method import Method
-from .._samplers.order import order_of_tables
-from .._samplers.runner import Runner, Sampler
+from .._samplers.runner import Runner, Sampler, ideal_model
+from .._samplers.step_counts import Runs, StepCounts
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
 from ._study import Order, Study, estimate_order
 
 _FALSE_ALARM = 1e-6  # Of taking noise for an inexact step.
 _CONFIDENCE = 0.999
-_SAME_TIME = 1e-3  # Two ends that are this near, relatively, are one time.
+# Two ends that are this near, relatively, are one time. Fresh noise blurs a time to the second
+# figure, which is far less than a skipped last step moves it.
+_SAME_TIME, _SAME_NOISY_TIME = 1e-3, 0.05
 _NOISELESS = 3e-4  # Stopping at this σ/α changes a result by no more than float32's rounding does.
 _NEARLY_WHOLE = 0.3  # A slope further than this from a whole number has not settled.
-# Coefficients that are computed in float32 may spoil errors, in σ, up to this size.
-_NEAR_ROUNDING = 1e-4
+_NEAR_ROUNDING = 1e-4  # Coefficients in float32 may spoil errors, in σ, up to this size.
 
 
 @on_host
@@ -70,106 +72,93 @@ def sampler(
         ValueError: If the sampler raises, ignores `steps`, or misuses the model.
     """
     data, key = as_data(mixture), jax.random.key(0) if key is None else as_key(key)
-    runner = Runner.of(sample, schedule, data, steps, (None, t_end or 0.0), key)
-    counts, paths = runner.counts.judged, as_paths(paths, runner.data)
-    if steps is None or len(counts) < 2:
+    ideal = ideal_model(schedule, data, None, t_end or 0.0)
+    counts = StepCounts(steps, schedule.entries)
+    if steps is None or len(counts.judged) < 2:
         raise ValueError(
             "An order needs at least two step counts, such as [16, 32], or two arrays of times."
         )
     with np.errstate(all="ignore"):
-        evidence = Evidence(runner, paths, _FALSE_ALARM)
-        found = [_checked_measurement(evidence, count) for count in counts]
-        if evidence.ignores_steps:
-            raise ValueError(
-                "The sampler makes the same calls of the model whatever `steps` is, so its error "
-                "cannot fall. Make it take the count that it is given."
-            )
-        if t_end is None and (end := _own_end(evidence, found)):
-            ideal = copy.copy(runner.ideal)
-            ideal.t_end = end
-            evidence = Evidence(dataclasses.replace(runner, ideal=ideal), paths, _FALSE_ALARM)
-            found = [_checked_measurement(evidence, count) for count in counts]
-        return (_against_law if evidence.stochastic else _against_flow)(evidence, found)
+        runs = _checked_runs(Runner(sample, ideal, counts.argument, key), counts, paths)
+        if t_end is None and (own_end := _own_end(runs)):
+            ideal.t_end = own_end
+            runs = _checked_runs(Runner(sample, ideal, counts.argument, key), counts, paths)
+        return _against_law(runs) if runs.stochastic else _against_flow(runs)
 
 
-def _own_end(evidence: Evidence, found: list[Measurement]) -> float:
+def _checked_runs(runner: Runner, counts: StepCounts, paths: int) -> Runs:
+    runs = Runs(runner, counts, paths, _FALSE_ALARM)
+    for count in runs.judged:
+        found = runs.on_mixture(count)
+        assert found is not None  # A refusal of one of the caller's counts is raised.
+        complaint = found.run.complaint
+        if runs.schedule.were_not_indices(found.run.times):
+            complaint = "the model is given times, but on a table it takes indices"
+        if complaint is not None:
+            raise ValueError(f"With {count} steps, {complaint}. verify.sampler can say more.")
+    if runs.ignores_steps:
+        raise ValueError(
+            "The sampler makes the same calls of the model whatever `steps` is, so its error "
+            "cannot fall. Make it take the count that it is given."
+        )
+    return runs
+
+
+def _own_end(runs: Runs) -> float:
     """The time at which the sampler stops at every count, or 0 if there is none short of that."""
-    runner, fine = evidence.runner, found[-1]
-    ends = [_possible_ends(evidence, count) for count in evidence.judged[-2:]]
-    # Fresh noise blurs a time, by far less than a skipped last step moves it.
-    slack = 50 * _SAME_TIME if evidence.stochastic else _SAME_TIME
-    steady = [
-        b if 0 < b < fine.start and abs(a / b - 1) <= slack else 0.0
-        for a, b in zip(*ends, strict=True)
-    ]
-    if steady[0] or not np.isfinite(fine.run.ends).all():
-        return steady[0]
+    fine = runs.mixture_runs[runs.last_count]
+    before, ends = (_possible_ends(runs, count) for count in runs.judged[-2:])
+    slack = _SAME_NOISY_TIME if runs.stochastic else _SAME_TIME
+    steady = np.where((ends < fine.start_time) & np.isclose(before, ends, slack, 0), ends, 0.0)
+    if steady[0] or not fine.finite:
+        return float(steady[0])
     # The sampler may also go on from such a time to the data, in one step.
-    errors = {end: evidence.on_mixture.compare(fine.run, fine.start, end).error for end in steady}
-    best = min(errors, key=errors.__getitem__)
-    return best if runner.clock.level(best) > _NOISELESS else 0.0
+    best = min(steady.tolist(), key=lambda end: runs.compare(fine.run, fine.start_time, end).error)
+    return best if runs.schedule.level(best) > _NOISELESS else 0.0
 
 
-def _possible_ends(evidence: Evidence, count: int) -> list[float]:
-    """The time of its result on a point, of its last call and of its grid's end, or else 0."""
-    runner, point = evidence.runner, evidence.on_a_point(count)
-    level = (
-        point.noise[-1] / point.signal[-1] if point and point.exact and point.meaningful[-1] else 0
-    )
-    times, grid = evidence.measurements[count].run.times, runner.counts.argument(count)
-    return [
-        float(runner.clock.time_at_level(level)) if level > _NOISELESS else 0.0,
-        float(times.min()) if times.size else 0.0,
-        float(grid.min()) if np.ndim(grid) and grid.dtype.kind == "f" else 0.0,
-    ]
+def _possible_ends(runs: Runs, count: int) -> Float[np.ndarray, " 3"]:
+    """The times of its result on a point, of its last call and of its grid's end, or else 0."""
+    point, result = runs.on_a_point(count), 0.0
+    if point and point.exact and point.meaningful[-1]:
+        level = point.noise[-1] / point.signal[-1]
+        result = runs.schedule.time_at_level(level) if level > _NOISELESS else 0.0
+    times, grid = runs.mixture_runs[count].run.times, np.asarray(runs.counts.argument(count))
+    last_call = times.min() if times.size else 0.0
+    return np.array([result, last_call, grid.min() if grid.dtype.kind == "f" else 0.0])
 
 
-def _checked_measurement(evidence: Evidence, count: int) -> Measurement:
-    found = evidence.measurement(count)
-    assert found is not None  # A refusal of one of the caller's counts is raised.
-    complaint = found.run.complaint
-    if evidence.runner.clock.were_not_indices(found.run.times):
-        complaint = "the model is given times, but on a table it takes indices"
-    if complaint is not None:
-        raise ValueError(f"With {count} steps, {complaint}. verify.sampler can say more.")
-    return found
-
-
-def _against_flow(evidence: Evidence, found: list[Measurement]) -> Study:
-    strong_error = np.array([each.error for each in found])
-    terms = np.stack([_coupled_errors(evidence.on_mixture, each) for each in found])
-    study = _study(evidence, found, strong_error, terms, np.zeros(len(found)))
-    if study.strong.status == "asymptotic":
-        return study
+def _against_flow(runs: Runs) -> Study:
+    found = [runs.mixture_runs[count] for count in runs.judged]
+    # Against the exact flow of the same starts, the luck of the draw cancels.
+    flows = (runs.exact_flow(each.start_time, runs.runner.t_end) for each in found)
+    exact = np.stack([_terms(runs, flow).mean(axis=1) for flow in flows])
+    terms = np.stack([_terms(runs, each.run.ends).mean(axis=1) for each in found]) - exact
+    study = _study(runs, np.array([each.error for each in found]), terms, np.zeros(len(found)))
     # In float32, order 3 shows only between about 20 steps and 100. A last step that denoises
     # leaves an error that no count removes. So further runs are compared with each other.
-    order = limit.mixture_order(evidence)
-    counts = [count for count in limit.SHORT_LADDER if count in evidence.measurements][-2:]
-    if not (abs(order - np.round(order)) <= _NEARLY_WHOLE and order > 0.5):
+    if study.strong.status == "asymptotic":
         return study
-    coarse, fine = (evidence.measurements[count].errors for count in counts)
+    if not _has_settled(order := convergence.order_on_mixture(runs)):
+        return study
+    counts = [count for count in convergence.SHORT_LADDER if count in runs.mixture_runs]
+    coarse, fine = (runs.mixture_runs[count].errors for count in counts[-2:])
     to_come = (fine - coarse) / (2**order - 1)
     stays = distances(fine + to_come).mean()
-    if stays > limit.mixture_floor(evidence, counts):
+    if stays > convergence.extrapolate(runs, counts[-2:], on_mixture=True).reach:
         return study
-    note = (
-        f"The strong order is from further runs, of {limit.SHORT_LADDER[0]} to {counts[-1]} steps."
-    )
+    note = f"The strong order is from further runs, of {counts[0]} to {counts[-1]} steps."
     if stays > _NEAR_ROUNDING + distances(to_come).mean() / 2:
         note += f" It leaves out an error of {stays:.2g}σ that more steps do not remove."
-    return dataclasses.replace(
-        study, strong=Order(order, "asymptotic", study.strong.local), notes=(note,)
-    )
+    strong = Order(order, "asymptotic", study.strong.local)
+    return dataclasses.replace(study, strong=strong, notes=(note,))
 
 
-def _against_law(evidence: Evidence, found: list[Measurement]) -> Study:
-    terms = (_terms(evidence.on_mixture, each.run.ends, each.end) for each in found)
-    means, spreads = np.stack([(t.mean(axis=1), t.std(axis=1)) for t in terms], axis=1)
-    noise = _columns(evidence, spreads / np.sqrt(evidence.paths))
-    missing = np.full(len(found), np.nan)
-    study = _study(
-        evidence, found, missing, means, np.hypot(noise["mean_error"], noise["variance_error"])
-    )
+def _against_law(runs: Runs) -> Study:
+    terms = (_terms(runs, runs.mixture_runs[count].run.ends) for count in runs.judged)
+    means, spreads = np.stack([(each.mean(axis=1), each.std(axis=1)) for each in terms], axis=1)
+    noise, missing = _columns(runs, spreads / np.sqrt(runs.paths)), np.full(len(means), np.nan)
+    study = _study(runs, missing, means, np.hypot(noise["mean_error"], noise["variance_error"]))
 
     low_and_high = special.ndtri((1 - _CONFIDENCE) / (2 * means.size)) * np.array([1, -1])
     intervals = {
@@ -177,46 +166,36 @@ def _against_law(evidence: Evidence, found: list[Measurement]) -> Study:
     }
     for name in ("mean_error", "weight_error"):
         intervals[name] = np.maximum(intervals[name], 0)
-    study = dataclasses.replace(
-        study, strong=Order(np.nan, "not measured", missing[1:]), intervals=intervals
-    )
-    if study.weak.status == "asymptotic" or not np.isfinite(order := _weak_order(evidence)):
+    strong = Order(np.nan, "not measured", missing[1:])
+    study = dataclasses.replace(study, strong=strong, intervals=intervals)
+    # The tables give an order if they are the whole sampler, and if its limit is right.
+    if study.weak.status == "asymptotic" or not runs.is_linear():
+        return study
+    limit = convergence.find_limit(runs, on_mixture=False)
+    if limit is None or limit.status != "right":
+        return study
+    if not _has_settled(order := convergence.order_of_tables(Method(runs))):
         return study
     note = "The weak order is that of its exact law on Gaussian data, short of its last step."
-    return dataclasses.replace(
-        study, weak=Order(order, "asymptotic", study.weak.local), notes=(note,)
-    )
+    weak = Order(order, "asymptotic", study.weak.local)
+    return dataclasses.replace(study, weak=weak, notes=(note,))
 
 
-def _weak_order(evidence: Evidence) -> float:
-    """From the sampler's tables, if they are all of it and its limit is right. Otherwise NaN."""
-    found = limit.table_limit(evidence, 1) if evidence.is_linear() else None
-    if found is None or found.status != "right":
-        return np.nan
-    order = order_of_tables(Method(evidence))
-    return order if abs(order - np.round(order)) <= _NEARLY_WHOLE else np.nan
+def _has_settled(order: float) -> bool:
+    return order > 0.5 and abs(order - np.round(order)) <= _NEARLY_WHOLE
 
 
-def _terms(runs: MixtureRuns, x: np.ndarray, time: float) -> Float[np.ndarray, "d+k+1 paths"]:
+def _terms(runs: Runs, ends: Points) -> Float[np.ndarray, "d+k+1 paths"]:
     """Their averages are the errors of each mean, each mode's share and the variance."""
-    moments = runs.moments(x, time)
+    moments = runs.data.moment_terms(ends, *runs.schedule.at(runs.runner.t_end)[1:])
     # The squares are about the true mean. A variance is about the sample's own.
     shift = moments.means.mean(axis=1, keepdims=True)
     variances = moments.variances - 2 * shift * moments.means + shift**2
     return np.vstack([moments.means, moments.weights, variances.mean(axis=0)])
 
 
-def _coupled_errors(runs: MixtureRuns, found: Measurement) -> Float[np.ndarray, " d+k+1"]:
-    """Against the exact flow of the same starts, so that the luck of the draw cancels."""
-    result, exact = (
-        _terms(runs, x, found.end).mean(axis=1)
-        for x in (found.run.ends, runs.flow(found.start, found.end))
-    )
-    return result - exact
-
-
-def _columns(evidence: Evidence, terms: Float[np.ndarray, "counts d+k+1"]) -> dict[str, np.ndarray]:
-    means, weights = np.hsplit(np.abs(terms[:, :-1]), [evidence.runner.data.size])
+def _columns(runs: Runs, terms: Float[np.ndarray, "counts d+k+1"]) -> dict[str, np.ndarray]:
+    means, weights = np.hsplit(np.abs(terms[:, :-1]), [runs.data.size])
     return {
         "mean_error": means.max(axis=1),
         "variance_error": terms[:, -1],
@@ -225,32 +204,28 @@ def _columns(evidence: Evidence, terms: Float[np.ndarray, "counts d+k+1"]) -> di
 
 
 def _study(
-    evidence: Evidence,
-    found: list[Measurement],
+    runs: Runs,
     strong_error: Float[np.ndarray, " counts"],
     terms: Float[np.ndarray, "counts d+k+1"],
     weak_noise: Float[np.ndarray, " counts"],
 ) -> Study:
-    steps, rounding, columns = (
-        np.array(evidence.judged),
-        evidence.rounding,
-        _columns(evidence, terms),
-    )
-    unstable = np.array([not np.isfinite(each.run.ends).all() for each in found])
+    steps, columns = np.array(runs.judged), _columns(runs, terms)
+    found = [runs.mixture_runs[count] for count in runs.judged]
+    unstable = np.array([not each.finite for each in found])
     weak_error = columns["mean_error"] + np.abs(columns["variance_error"])
     return Study(
-        _name_of(evidence.runner.sample),
-        found[0].end,
+        _name_of(runs.runner.sample),
+        runs.runner.t_end,
         steps,
         strong_error,
         columns["mean_error"],
         columns["variance_error"],
         unstable,
-        strong=estimate_order(steps, strong_error, np.zeros(len(steps)), rounding, unstable),
-        weak=estimate_order(steps, weak_error, weak_noise, rounding, unstable),
+        strong=estimate_order(steps, strong_error, np.zeros(len(steps)), runs.rounding, unstable),
+        weak=estimate_order(steps, weak_error, weak_noise, runs.rounding, unstable),
         intervals={},
-        schedule=evidence.runner.ideal.schedule,
-        evaluations=np.array([each.evaluations for each in found]),
+        schedule=runs.runner.ideal.schedule,
+        evaluations=np.array([each.run.evaluations for each in found]),
         weight_error=columns["weight_error"],
     )
 
