@@ -223,7 +223,12 @@ class Runs:
 
     def is_linear(self) -> bool:
         """Whether the tables are the whole sampler: exact ones, which replay its mixture runs."""
-        tables = self.tables(self.judged)
+        counts = self.judged
+        # A few steps end before the predictions grow sharp enough to be clipped.
+        too_few = counts[-1] < _USUAL_COUNT <= self.counts.most
+        if too_few and not (self.stochastic or self.ignores_steps):
+            counts = [*counts, _USUAL_COUNT]
+        tables = self.tables(counts)
         return bool(tables) and all(not table.fitted and self._replays(table) for table in tables)
 
     def _replays(self, table: Table) -> bool:
