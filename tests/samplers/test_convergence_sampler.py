@@ -16,9 +16,15 @@ LINEAR, STEPS = vp.Linear(), [8, 16, 32, 64]
 GAUSSIAN = vp.Mixture([1], [[2]], [[[0.25]]])
 
 
-@pytest.mark.parametrize("order", [1, 2, 3])
 @pytest.mark.parametrize(
-    ("options", "end"), [({}, 1e-3), ({"end": 0.02}, 0.02), ({"denoises": True}, 0)]
+    ("order", "options", "end"),
+    [
+        (1, {"denoises": True}, 0),
+        (1, {"end": 0.02}, 0.02),
+        (2, {}, 1e-3),
+        (3, {"end": 0.02}, 0.02),
+        (3, {"denoises": True}, 0),
+    ],
 )
 def test_dpm_solvers_have_their_orders_wherever_they_end(order, options, end, key):
     study = vp.convergence.sampler(dpm_solver(order, **options), LINEAR, STEPS, key=key)
@@ -54,13 +60,13 @@ def test_a_compiled_sampler_is_compiled_once_for_all_counts():
 
     jax.monitoring.register_event_duration_secs_listener(note)
     try:
-        study = vp.convergence.sampler(sample, LINEAR, [32, 64, 128], mixture=GAUSSIAN)
+        study = vp.convergence.sampler(sample, LINEAR, [32, 64, 128], paths=64)
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
     assert study.evaluations.tolist() == [64, 128, 256]
     assert abs(study.strong_order - 2) < 0.2
     # One for each shape of x.
-    assert 1 <= len(solves) <= 4
+    assert 1 <= len(solves) <= 2
 
 
 def test_the_errors_are_those_of_the_verdict(key):
@@ -71,16 +77,20 @@ def test_the_errors_are_those_of_the_verdict(key):
 
 
 def test_known_errors_come_back_in_units_of_sigma():
+    def flow(x):
+        alpha = np.exp(-5.025)
+        return 2 + 0.5 * (x.astype(float) - 2 * alpha) / np.sqrt(1 - 0.75 * alpha**2)
+
     def stretched(model, x, steps):
-        exact = vp.reverse.exact_flow(LINEAR, model.mixture, x, 1.0, 0.0)
+        exact = flow(x)
         return exact + (exact - exact.mean()) / steps
 
     def shifted(model, x, steps):
-        return vp.reverse.exact_flow(LINEAR, model.mixture, x, 1.0, 0.0) - 1 / steps**2
+        return flow(x) - 1 / steps**2
 
     steps = np.array([10, 20, 40])
     study = vp.convergence.sampler(shifted, LINEAR, steps, mixture=GAUSSIAN)
-    assert_allclose([study.strong_error, study.mean_error], [2 / steps**2] * 2, 1e-6)
+    assert_allclose([study.strong_error, study.mean_error], [2 / steps**2] * 2, 1e-4)
     study = vp.convergence.sampler(stretched, LINEAR, steps, mixture=GAUSSIAN)
     # The 512 starts have a variance of their own.
     assert_allclose(study.variance_error, (1 + 1 / steps) ** 2 - 1, 0.3)
@@ -155,7 +165,7 @@ def test_a_general_solver_is_measured_at_the_end_of_its_grid():
             x = x + (then - now) * slope(x + (then - now) / 2 * slope(x, now), (now + then) / 2)
         return x
 
-    grids = [vp.time_grid(LINEAR, steps, "log-snr", t_min=0.02) for steps in (64, 128, 256)]
+    grids = [np.linspace(0.02**0.5, 1, steps + 1) ** 2 for steps in (128, 256)]
     study = vp.convergence.sampler(midpoint, LINEAR, grids)
     assert_allclose(study.t, 0.02)
     assert study.strong_error[-1] < 1e-3

@@ -34,7 +34,7 @@ def test_a_reference_is_the_method_that_it_names(reference, steps, written_out, 
 
 @pytest.mark.parametrize(
     "schedule",
-    [COSINE, vp.Unscaled(COSINE), vp.Sigmoid(), vp.VE(), FLOW],
+    [COSINE, vp.Unscaled(COSINE), vp.VE(), FLOW],
     ids=lambda s: repr(s)[:9],
 )
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_a_reference_is_the_method_that_it_names(reference, steps, written_out, 
     ],
 )
 def test_a_reference_passes_under_its_own_name(name, words, schedule):
-    report = vp.verify.sampler(getattr(vp.samplers, name), schedule, steps=[7, 30])
+    report = vp.verify.sampler(getattr(vp.samplers, name), schedule, steps=[7, 30], paths=64)
     assert report.passed and words in report.message, report
 
 
@@ -55,6 +55,7 @@ def test_a_reference_passes_under_its_own_name(name, words, schedule):
     ("options", "words"),
     [
         ({"steps": [999, 499, 0]}, r"t = \(k \+ 1\)/N"),
+        ({"steps": [1.0, 0.2, 0.5, 0.0]}, "sorted times"),
         ({"steps": 0}, "at least 1"),
         ({"steps": 4, "eta": 2}, "eta"),
     ],

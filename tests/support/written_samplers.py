@@ -67,6 +67,10 @@ def ddim(bug=None, eta=0.0, betas=BETAS, spacing=trailing, clip=None, last=1.0, 
             direction = 1 - then - (0 if bug == "direction ignores eta" else variance)
             direction = direction**2 if bug == "no root" else max(direction, 0)
             x = then**0.5 * x0 + direction**0.5 * eps
+            if bug == "grows by 0.06/n²":
+                x = x * (1 + 0.06 / steps**2)
+            if bug == "grows by 3% unless n divides 1000" and 1000 % steps:
+                x = x * 1.03
             if eta:
                 x = x + variance**0.5 * normal(random, x)
         return x
@@ -102,7 +106,6 @@ def ddpm(bug=None, large=False, spacing=trailing, clip=False, seed=0, betas=BETA
                 "one noise for all paths": lambda x: normal(random, x[:1]),
                 "one noise for all steps": lambda x: normal(np.random.default_rng(seed), x),
                 "uniform noise": lambda x: random.random(x.shape),
-                "5% more noise": lambda x: 1.05 * normal(random, x),
                 "2% more noise": lambda x: 1.02 * normal(random, x),
                 "no noise": lambda x: 0,
             }.get(bug, lambda x: normal(random, x))(x)
@@ -505,6 +508,7 @@ def rounding_to(dtype):
 NETWORKS = {
     "micro-batches": lambda f, x, t: np.concatenate([f(y, t) for y in np.array_split(x, 3)]),
     "a doubled batch": lambda f, x, t: f(np.tile(x, (2, 1)), t).reshape(2, *x.shape).mean(axis=0),
+    "an interleaved batch": lambda f, x, t: f(x.repeat(3, axis=0), t)[1::3],
     "guidance in two calls": lambda f, x, t: 3 * f(x, t) - 2 * f(x, t),
     "float16": rounding_to(np.float16),
     "bfloat16": rounding_to(jnp.bfloat16),
