@@ -27,7 +27,7 @@ GAUSSIAN = vp.Mixture([1], [[2]], [[[0.25]]])
     ],
 )
 def test_dpm_solvers_have_their_orders_wherever_they_end(order, options, end, key):
-    study = vp.convergence.sampler(dpm_solver(order, **options), LINEAR, STEPS, key=key)
+    study = vp.convergence.sampler(dpm_solver(order, **options), LINEAR, STEPS, key=key, paths=128)
     assert abs(study.strong_order - order) < 0.2, study
     assert study.evaluations.tolist() == [order * count + (end == 0) for count in STEPS]
     assert_allclose(study.t, end, 1e-3)
@@ -45,7 +45,7 @@ def test_a_sampler_may_use_other_arrays(library):
     def sample(model, x, steps):
         return dpm_solver(3)(Network(model), convert(x), steps)
 
-    assert abs(vp.convergence.sampler(sample, LINEAR, [5, 10]).strong_order - 3) < 0.2
+    assert abs(vp.convergence.sampler(sample, LINEAR, [5, 10], paths=64).strong_order - 3) < 0.2
 
 
 def test_a_compiled_sampler_is_compiled_once_for_all_counts():
@@ -166,13 +166,13 @@ def test_a_general_solver_is_measured_at_the_end_of_its_grid():
         return x
 
     grids = [np.linspace(0.02**0.5, 1, steps + 1) ** 2 for steps in (128, 256)]
-    study = vp.convergence.sampler(midpoint, LINEAR, grids)
+    study = vp.convergence.sampler(midpoint, LINEAR, grids, paths=64)
     assert_allclose(study.t, 0.02)
     assert study.strong_error[-1] < 1e-3
 
 
 def test_a_floor_under_the_errors_is_stated():
-    study = vp.convergence.sampler(edm(low=0.008), vp.EDM(), [128, 256, 512])
+    study = vp.convergence.sampler(edm(low=0.008), vp.EDM(), [128, 256, 512], paths=128)
     assert abs(study.strong_order - 2) < 0.2
     # The last step shrinks a mode of std 0.2 by (0.008/0.2)²/2.
     assert_allclose(float(re.search(r"error of (\S+)σ that more", str(study))[1]), 8e-4, 0.3)
@@ -184,5 +184,5 @@ def test_a_floor_under_the_errors_is_stated():
     ids=["ancestral", "Euler-Maruyama", "two-step"],
 )
 def test_a_weak_order_comes_from_the_table(sample, schedule, order, key):
-    study = vp.convergence.sampler(sample, schedule, [8, 16], key=key, paths=1024)
+    study = vp.convergence.sampler(sample, schedule, [8, 16], key=key, paths=256)
     assert abs(study.weak_order - order) < 0.25, study

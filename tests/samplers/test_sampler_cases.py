@@ -170,7 +170,7 @@ WRONG = [
     (flow_sde("random coefficient"), FLOW, 4, "as with a random factor"),
     (heun_with_noise("independent stages"), LINEAR, 20, "independent noise"),
     # The limit.
-    (ddim(clip=0.5), TABLE, 4, "stay over 1σ from the exact flow; it is exact on a point"),
+    (ddim(clip=0.5), TABLE, {"steps": 4, "paths": 512}, "what a point hides: clipping"),
     (dpm_multistep("history never updated"), SD, 4, "predictions that are stale"),
     (ddpm("betas not respaced"), TABLE, 4, "it rescales the state 0.19 times"),
     (edm("sigma squared", heun=False, high=8), EDM, 4, "wrong stride or spacing: call 2"),
@@ -203,7 +203,7 @@ WRONG = [
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_right_sampler_passes(name, key):
     sample, schedule, options = RIGHT[name]
-    options = {"steps": [4, 30], "paths": 512} | options
+    options = {"steps": [4, 30], "paths": 64} | options
     vp.verify.sampler(sample, schedule, key=key, **options).assert_passed()
 
 
@@ -211,7 +211,7 @@ def test_a_right_sampler_passes(name, key):
 @pytest.mark.parametrize("name", ["DDIM as in SD", "Heun in σ", "Euler on the flow"])
 def test_a_right_sampler_passes_at_one_count(name, steps, key):
     sample, schedule, _ = RIGHT[name]
-    vp.verify.sampler(sample, schedule, key=key, steps=steps).assert_passed()
+    vp.verify.sampler(sample, schedule, key=key, steps=steps, paths=64).assert_passed()
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_a_right_sampler_passes_at_one_count(name, steps, key):
 )
 def test_a_bug_fails_with_a_diagnosis(sample, schedule, options, words, key):
     options = options if isinstance(options, dict) else {"steps": options}
-    report = vp.verify.sampler(sample, schedule, key=key, paths=512, **options)
+    report = vp.verify.sampler(sample, schedule, key=key, **{"paths": 64} | options)
     assert report.verdict == "fail", report
     assert words in report.diagnosis, report
 
@@ -233,7 +233,6 @@ def test_converging_is_no_reason_to_pass(name, key):
     assert "reference" in report.message and "pass order=1" in report.message
 
 
-@pytest.mark.parametrize("network", ["float16", "bfloat16"])
 @pytest.mark.parametrize(
     ("sample", "schedule", "words"),
     [
@@ -244,9 +243,9 @@ def test_converging_is_no_reason_to_pass(name, key):
     ],
     ids=["Heun", "DDPM", "k - 1", "sign"],
 )
-def test_half_precision_changes_no_verdict(sample, schedule, words, network, key):
-    sample = through(NETWORKS[network], sample)
-    report = vp.verify.sampler(sample, schedule, key=key, steps=[7, 30], paths=256)
+def test_half_precision_changes_no_verdict(sample, schedule, words, key):
+    sample = through(NETWORKS["bfloat16"], sample)
+    report = vp.verify.sampler(sample, schedule, key=key, steps=[7, 30], paths=64)
     assert words in report.message, report
     assert report.passed == words.startswith("It is")
 

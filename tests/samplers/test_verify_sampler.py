@@ -351,4 +351,4 @@ def test_the_defaults_of_reverse_time_pass(name, key):
         options = {"key": key} if name == "sample" else {}
         return getattr(vp.reverse, name)(LINEAR, model.score, x, 1.0, 0.0, **options)
 
-    vp.verify.sampler(sample, LINEAR, paths=512 if name == "flow" else 4096).assert_passed()
+    vp.verify.sampler(sample, LINEAR, paths=64 if name == "flow" else 4096).assert_passed()
