@@ -285,7 +285,7 @@ def _end_allowance(runs: Runs, times: list[Vector]) -> float:
     last = [schedule.level(min(each.min(), runner.t_start) if each.size else 0) for each in times]
     # Only what more steps would leave of that noise counts, and only up to a quarter of the std.
     variance_left = (2 * last[-1] ** 2 - last[0] ** 2) / mode_std**2
-    return float(stopping + 2 * np.clip(variance_left, 0, 1 / 16))
+    return float(stopping + (2 * variance_left if 0 < variance_left <= 1 / 4**2 else 0))
 
 
 # The order.
