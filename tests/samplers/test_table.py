@@ -13,7 +13,7 @@ from vpsde_jax._samplers.host_mixture import default_data
 from vpsde_jax._samplers.mistakes import _wrong_term
 from vpsde_jax._samplers.reading import read_table
 from vpsde_jax._samplers.runner import Runner, ideal_model
-from vpsde_jax._samplers.step_counts import Runs, StepCounts
+from vpsde_jax._samplers.runs import Runs, StepCounts
 from vpsde_jax._samplers.table import beyond_chance
 
 STEPS = 5

@@ -17,7 +17,7 @@ Start at `verdict.judge`, which asks the questions in order. From the bottom up,
 | `table` | The coefficients, and their algebra |
 | `reading` | Getting a table from runs |
 | `exactness` | Is a table exact on one-point data? |
-| `step_counts` | Which counts are run, and `Runs`, which keeps what each one shows |
+| `runs` | Which counts are run, and `Runs`, which keeps what each one shows |
 | `method` | Are the steps exact, Euler's, or neither? |
 | `mistakes` | Which mistake would explain a table? |
 | `convergence` | Is the limit right, and what is the order? |

@@ -24,7 +24,7 @@ from .host_mixture import distances
 from .method import EulerSteps, Method
 from .model import TINY, quotient
 from .outcome import Fault, Outcome
-from .step_counts import FEWEST_FOR_A_LIMIT, Runs
+from .runs import FEWEST_FOR_A_LIMIT, Runs
 from .table import FLOAT32, Column, Table
 
 Vector = Float[np.ndarray, "*errors"]

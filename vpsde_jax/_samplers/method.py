@@ -14,7 +14,7 @@ import numpy as np
 from .exactness import OnAPoint
 from .model import TINY, quotient
 from .outcome import Fault
-from .step_counts import Runs
+from .runs import Runs
 from .table import FLOAT32, Column, Mask, Table, beyond_chance, previous
 
 # Relative. score_sde and its heirs stop at t = 0.001, but size their steps as if they went on to 0.

@@ -27,7 +27,7 @@ from .method import (
 )
 from .model import quotient
 from .outcome import IF_MEANT, Fault
-from .step_counts import Runs
+from .runs import Runs
 from .table import LONGEST_MEMORY, Column, Table, previous
 
 _SHIFTS = 10  # A limit on work. A larger shift of the index is found by following the states.

@@ -23,7 +23,7 @@ from .model import ExactModel, Node
 from .outcome import Fault
 from .reading import HALF_ROUNDING, read_coefficients
 from .runner import Sampler
-from .step_counts import FEWEST_FOR_A_LIMIT, Runs
+from .runs import FEWEST_FOR_A_LIMIT, Runs
 from .table import TWIN_ROUNDING, Column, Table, beyond_chance
 
 States = Float[np.ndarray, "paths d"]

@@ -17,7 +17,7 @@ from .method import Method
 from .outcome import IF_MEANT, Fault, Outcome
 from .references import nearest_reference
 from .runner import Run
-from .step_counts import DEFAULT_PATHS, Runs
+from .runs import DEFAULT_PATHS, Runs
 from .table import Table
 
 _FEW_STEPS = 20  # With no more than this, even a right general solver may blow up.

@@ -19,7 +19,7 @@ from .._samplers import convergence
 from .._samplers.host_mixture import Points, as_data, distances
 from .._samplers.method import Method
 from .._samplers.runner import Runner, Sampler, ideal_model
-from .._samplers.step_counts import Runs, StepCounts
+from .._samplers.runs import Runs, StepCounts
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike
 from ._study import Order, Study, estimate_order

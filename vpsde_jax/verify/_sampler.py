@@ -20,7 +20,7 @@ from .._samplers.model import ExactModel as ExactModel
 from .._samplers.outcome import Fault, Outcome
 from .._samplers.references import check_likeness
 from .._samplers.runner import Runner, Sampler, ideal_model
-from .._samplers.step_counts import Runs, StepCounts
+from .._samplers.runs import Runs, StepCounts
 from .._samplers.verdict import Claims, judge
 from .._schedules.base import Schedule
 from ._report import Report, run_settings

@@ -17,7 +17,7 @@ from ..._core.inputs import on_host
 from ..._laws.mixture import Mixture
 from ..._samplers.host_mixture import default_data
 from ..._samplers.outcome import Fault, Outcome
-from ..._samplers.step_counts import StepCounts
+from ..._samplers.runs import StepCounts
 from ..._schedules.processes import EDM
 from .._formulas.verdict import formula
 from .._report import Report, run_settings
