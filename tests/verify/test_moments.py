@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 
 import vpsde_jax as vp
 from vpsde_jax._noise.source import PathKeys
+from vpsde_jax._stepping.terms import Forward
 
 LINEAR = vp.Linear()
 # Those at which the default times or Euler's steps meet something special.
@@ -85,6 +86,17 @@ def test_a_bias_that_no_step_count_cures_is_still_a_verdict(key, monkeypatch):
     report = vp.verify.moments(LINEAR, key=key, tolerance=0.02)
     assert (report.cause, report.steps_needed) == ("bias", None)
     assert report.message.endswith("No count will do.")
+
+
+@pytest.mark.parametrize(("term", "factor"), [("drift", -1), ("diffusion", 1.1)])
+def test_a_planted_bug_in_the_sde_fails(term, factor, key, monkeypatch):
+    class Fresh(vp.Linear):
+        """A type of its own, so that no other test's compiled code serves."""
+
+    original = getattr(Forward, term)
+    monkeypatch.setattr(Forward, term, lambda *arguments: factor * original(*arguments))
+    monkeypatch.setattr("vpsde_jax.verify._moments.steps_needed", lambda *_, **__: 1)
+    assert vp.verify.moments(Fresh(), key=key).cause == "bias"
 
 
 def test_a_planted_bug_in_the_keys_fails(key, monkeypatch):
