@@ -94,6 +94,7 @@ class GridBrownianPath(diffrax.AbstractBrownianPath):
         if t1 is None:
             raise ValueError("GridBrownianPath has increments only. Pass both ends of a step.")
         t0, t1 = jnp.asarray(t0, self.ts.dtype), jnp.asarray(t1, self.ts.dtype)
+        # The step is found by its middle, which rounding of its ends cannot move to a neighbour.
         middle = (t0 + t1) / 2
         end = jnp.searchsorted(
             self.ts, jnp.where(middle < t1, middle, t0), side="right", method="scan_unrolled"

@@ -1,4 +1,11 @@
-"""What a solver does on a grid: its table of steps and the exact law that they produce."""
+"""A scheme is a solver on a grid: its table of steps, and the exact law that they produce.
+
+Each step is an affine Gaussian map, so the map from x₀ to a save is the composition of the steps
+before it. The law of the paths follows with no sampling.
+
+`_with_silent_steps` and `_with_empty_steps` change no value. They supply the derivatives that are
+lost where a step adds no noise or takes no time.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,31 +25,30 @@ from .._core.workarounds import with_invariant_inputs
 from .._laws.closed_form import Gaussian, images
 from .._schedules.base import Schedule, as_save_times
 from .._schedules.time_grid import StepsLike, as_steps, infinite_rate_error
-from .affinity import is_affine, not_affine_error
 from .grid import Grid, make_grid
 from .solvers import CustomStepper, DefaultStepper, Exact, Solver, Stepper, as_one_step_stepper
-from .stability import FEW_STEPS, amplifies, inflates, misses_a_surge, stiff_steps
-from .table import Steps, StepTable, read_steps, with_start
+from .stability import is_stable
+from .table import Steps, StepTable, is_affine, not_affine_error, read_steps
 
 DEFAULT_STEPS = 1000
 DEFAULT_ACCURACY = 0.05  # The documented allowance for the default's std, as a share of σ.
-_DEFAULT_STEPPER = DefaultStepper(diffrax.Euler())
+_DEFAULT_STEPPER, _EULER = DefaultStepper(diffrax.Euler()), Stepper(diffrax.Euler())
 
 
 class Scheme(NamedTuple):
-    """A solver's steps on a grid, and the map from x₀ to each save that they make."""
+    """A solver's steps on a grid, what they compose to, and the checks that they passed."""
 
     table: StepTable
-    laws: AffineMap
+    laws: AffineMap  # From x₀ to each save.
     noise_boost: Float[Array, " rows"]  # Ones. See `_with_silent_steps`.
     steppable: Bool[Array, ""]
-    affine: Bool[Array, ""]
-    stable: Bool[Array, ""]
+    affine: Bool[Any, ""] = np.True_
+    stable: Bool[Any, ""] = np.True_
     # Whether the default took Exact's steps in place of Euler's. None if the caller chose.
     replaced: Bool[Array, ""] | None = None
 
     def law(self, x0: Array) -> Gaussian:
-        """NaN if there is none."""
+        """The law at each save, or NaN if the scheme has none."""
         return images(self.laws.each(partial(nan_unless, self.steppable & self.affine)), x0)
 
 
@@ -99,77 +105,47 @@ def as_stepping(
     """The checked solver and steps. A caller who gives either gets exactly that scheme."""
     if steps is None and solver is None:
         return _DEFAULT_STEPPER, DEFAULT_STEPS
-    stepper = as_stepper(_DEFAULT_STEPPER.solver if solver is None else solver, shape)
+    stepper = _EULER if solver is None else as_stepper(solver, shape)
     return stepper, DEFAULT_STEPS if steps is None else as_steps(schedule, steps, ts, ts.dtype)
 
 
-def require_law(
-    schedule: Schedule, stepper: Stepper, ts: Float[Any, " times"], steppable: Any, affine: Any
-) -> None:
-    """Raise the reason why a scheme has no law."""
-    if not steppable:
-        raise unsteppable_error(schedule, ts, stepper)
-    if not affine:
-        raise not_affine_error(stepper)
-
-
 def make_scheme(
-    schedule: Schedule,
-    stepper: Stepper,
-    ts: Float[Array, " times"],
-    grid: Grid,
-    x0: Array | None = None,
+    schedule: Schedule, stepper: Stepper, ts: Array, grid: Grid, x0: Array | None = None
 ) -> Scheme:
-    """Read the solver's steps, compose them, and check them."""
-    if isinstance(stepper, DefaultStepper):
-        return _default_scheme(schedule, ts, grid)
-    spans = grid.times[:-1], grid.times[1:]
-    taken = read_steps(schedule, stepper, *spans)
-    table, maps, boost = _tabulated(schedule, grid, taken)
-    laws = maps.accumulated().each(lambda field: field[grid.saves])
-    if not isinstance(stepper, CustomStepper):
-        laws = laws._replace(shift=jnp.zeros_like(ts))  # Which spares composing them.
+    """Read the solver's steps, compose them, and check them.
 
-    stiff = stiff_steps(schedule, grid.times)
-    unstable = amplifies(stiff, taken.growth)
-    if len(grid.times) - len(ts) >= FEW_STEPS:
-        exact_variance = schedule.variance(ts)
-        unstable |= inflates(stiff, laws.variance, exact_variance)
-        unstable |= misses_a_surge(schedule, grid, laws.variance, exact_variance)
-    finite = jnp.all(jnp.isfinite(table.growth + table.noise.sum(axis=0) + grid.times))
-    return Scheme(
-        table,
-        _with_empty_steps(schedule, ts, grid, laws),
-        boost,
-        steppable=can_step(schedule, ts, stepper) & finite,
-        affine=is_affine(jax.lax.stop_gradient(schedule), stepper, *spans, taken, x0),
-        stable=~unstable,
-    )
-
-
-def _default_scheme(schedule: Schedule, ts: Float[Array, " times"], grid: Grid) -> Scheme:
-    """Euler's steps if their std is accurate at every save, and otherwise Exact's on the same grid.
-
-    Moving Euler's steps would not do for every process: a steep β needs more than there are.
+    A caller who uses no table leaves out `x0`, and then the steps are not checked to be affine.
     """
-    taken = read_steps(schedule, _DEFAULT_STEPPER, grid.times[:-1], grid.times[1:])
-    table, maps, boost = _tabulated(schedule, grid, taken)
-    # Steps that amplify are replaced, but their overflow would still spoil a gradient.
-    tame = maps.factor >= -1
-    maps = maps.each(lambda field: jnp.where(tame, field, 0))
-    euler = maps.accumulated().each(lambda field: field[grid.saves])
-    euler = _with_empty_steps(schedule, ts, grid, euler._replace(shift=jnp.zeros_like(ts)))
-    exact = schedule.map_to(ts)
-    accurate = tame.all() & (jnp.abs(euler.std - exact.std) <= DEFAULT_ACCURACY * exact.std).all()
-    return Scheme(
-        StepTable(*_exact_rows_unless(accurate, table[:2], schedule, grid), grid.saves),
-        jax.tree.map(partial(jnp.where, accurate), euler, exact),
-        boost,
-        steppable=can_step(schedule, ts, _DEFAULT_STEPPER) & jnp.isfinite(exact.variance).all(),
-        affine=jnp.array(True),
-        stable=jnp.array(True),
-        replaced=~accurate,
-    )
+    spans = grid.times[:-1], grid.times[1:]
+    steps = read_steps(schedule, stepper, *spans)
+    table, maps, boost = _tabulated(schedule, grid, steps)
+    steppable = can_step(schedule, ts, stepper)
+
+    def composed(maps: AffineMap) -> AffineMap:
+        laws = maps.accumulated().each(lambda field: field[grid.saves])
+        if not isinstance(stepper, CustomStepper):
+            laws = laws._replace(shift=jnp.zeros_like(ts))  # XLA then need not compose the shifts.
+        return _with_empty_steps(schedule, ts, grid, laws)
+
+    if isinstance(stepper, DefaultStepper):
+        # Euler's steps stay if their std is accurate at every save. Otherwise Exact's replace them,
+        # since no other grid would do for every process: a steep β needs more steps than there are.
+        # Steps that amplify are zeroed first, or their overflow would spoil a gradient.
+        tame = maps.factor >= -1
+        euler = composed(maps.each(lambda field: jnp.where(tame, field, 0)))
+        exact = schedule.map_to(ts)
+        keep = tame.all() & (jnp.abs(euler.std - exact.std) <= DEFAULT_ACCURACY * exact.std).all()
+        table = StepTable(*_exact_rows_unless(keep, table[:2], schedule, grid), grid.saves)
+        laws = jax.tree.map(partial(jnp.where, keep), euler, exact)
+        steppable &= jnp.isfinite(exact.variance).all()
+        return Scheme(table, laws, boost, steppable, replaced=~keep)
+
+    laws = composed(maps)
+    steppable &= jnp.isfinite(table.growth + table.noise.sum(axis=0) + grid.times).all()
+    fixed = jax.lax.stop_gradient(schedule)
+    affine = np.True_ if x0 is None else is_affine(fixed, stepper, *spans, steps, x0)
+    stable = is_stable(schedule, grid, steps.growth, laws.variance)
+    return Scheme(table, laws, boost, steppable, affine, stable)
 
 
 @with_invariant_inputs  # `read_steps` would wait for devices that took the other branch.
@@ -186,12 +162,15 @@ def _exact_rows_unless(
 
 
 def _tabulated(
-    schedule: Schedule, grid: Grid, taken: Steps
+    schedule: Schedule, grid: Grid, steps: Steps
 ) -> tuple[StepTable, AffineMap, Float[Array, " rows"]]:
     """The steps as the kernel's table and as maps, and the boost that the table's noise has."""
-    rows = with_start(schedule, taken)
+    # Row 0 takes x₀ to the marginal at time 0.
+    start = schedule.map_to(jnp.zeros((), steps.growth.dtype))
+    noise = jnp.pad(steps.noise, ((0, 0), (1, 0))).at[0, 0].set(start.std)
+    rows = Steps(jnp.append(start.growth, steps.growth), jnp.pad(steps.offset, (1, 0)), noise)
     maps, boost = _with_silent_steps(schedule, grid, rows.maps)
-    return StepTable(rows.growth, rows.noise * boost, grid.saves), maps, boost
+    return StepTable(rows.growth, noise * boost, grid.saves), maps, boost
 
 
 def _with_silent_steps(
@@ -199,12 +178,14 @@ def _with_silent_steps(
 ) -> tuple[AffineMap, Float[Array, " rows"]]:
     """The maps, and a factor of 1 on each one's noise, with the right derivatives where g = 0.
 
-    A step from there adds no noise, and g has no finite slope. Its variance has one. Paths get
-    theirs from the next step, whose noise grows to make up that variance.
+    A step that starts at g = 0 is silent: it adds no noise. Its variance v = g²h has a derivative,
+    but its std has none, so a path cannot carry it. The next step, with factor f and variance w,
+    carries it instead: adding f²·dv to w scales that step's noise by 1 + f²·dv/2w.
     """
     added = maps.variance
-    due = jnp.pad(schedule.rates(grid.times)[1][:-1], (1, 0))
-    missing = jnp.where((added == 0) & (due == 0), due, 0) * jnp.diff(grid.times, prepend=0)
+    at_start = jnp.pad(schedule.rates(grid.times)[1][:-1], (1, 0))  # g²
+    silent = (added == 0) & (at_start == 0)
+    missing = jnp.where(silent, at_start, 0) * jnp.diff(grid.times, prepend=0)
     missing = differentiated_as(missing, jnp.zeros_like(added))
     share = jnp.where(added > 0, maps.factor**2 / jnp.where(added > 0, 2 * added, 1), 0)
     boost = jax.lax.stop_gradient(share) * jnp.pad(missing[:-1], (1, 0))
@@ -215,7 +196,7 @@ def _with_empty_steps(schedule: Schedule, ts: Array, grid: Grid, laws: AffineMap
     """A save at 0, or at a repeated time, ends an empty step. Its slopes are the SDE's."""
     rates = jax.lax.stop_gradient(jnp.stack(schedule.rates(ts)))
     beta, diffusion_squared = jnp.where(jnp.isfinite(rates), rates, 0)
-    lag = ts - grid.times[grid.saves]
+    lag = ts - grid.times[grid.saves]  # Zero, but with a derivative at such a save.
     instant = AffineMap.of_growth(-beta / 2 * lag, variance=diffusion_squared * lag)
     return jax.tree.map(differentiated_as, laws.then(instant), laws)
 
@@ -226,6 +207,16 @@ def can_step(schedule: Schedule, ts: Float[Any, " times"], stepper: Stepper) -> 
     reachable = stepper.is_exact | jnp.isfinite(jnp.stack(schedule.rates(ts[-1]))).all()
     in_order = jnp.all(jnp.diff(ts, prepend=0) >= 0)
     return reachable & in_order & jnp.isfinite(schedule.variance(ts[-1]))
+
+
+def require_law(
+    schedule: Schedule, stepper: Stepper, ts: Float[Any, " times"], steppable: Any, affine: Any
+) -> None:
+    """Raise the reason why a scheme has no law."""
+    if not steppable:
+        raise unsteppable_error(schedule, ts, stepper)
+    if not affine:
+        raise not_affine_error(stepper)
 
 
 def unsteppable_error(schedule: Schedule, ts: Float[Any, " times"], stepper: Stepper) -> ValueError:

@@ -1,6 +1,7 @@
-"""The solver that makes no error.
+"""Solvers: the exact one, the checks on a user's choice, and one step of any of them.
 
-Which diffrax solvers can do what, and how to take one step with any of them.
+A `Stepper` is a solver that has passed the checks. It takes a step with noise that the caller
+supplies, which is how a table is read and how a path gets the kernel's noise.
 """
 
 import math
@@ -22,6 +23,20 @@ from .._core.workarounds import with_forward_mode
 from .._schedules.processes import Linear
 from .brownian import scaled_increment
 from .terms import Forward, Process, Span, make_terms
+
+Solver = diffrax.AbstractSolver
+# `normals(0)` is a step's standard normal for W, and `normals(1)` the one for H.
+Normals = Callable[[int], Float[Array, "*shape"]]
+
+_STATEFUL = (diffrax.ReversibleHeun, diffrax.LeapfrogMidpoint)
+_FOR_OTHER_EQUATIONS = (
+    diffrax.AbstractFosterLangevinSRK,
+    diffrax.SemiImplicitEuler,
+    diffrax.KenCarp3,
+    diffrax.KenCarp4,
+    diffrax.KenCarp5,
+    diffrax.Sil3,
+)
 
 
 class Exact(diffrax.AbstractItoSolver):
@@ -57,21 +72,6 @@ class Exact(diffrax.AbstractItoSolver):
 
     def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
         return terms.vf(t0, y0, args)
-
-
-Solver = diffrax.AbstractSolver
-# A step's standard normal for W, given 0, and for H, given 1.
-Normals = Callable[[int], Float[Array, "*shape"]]
-
-_STATEFUL = (diffrax.ReversibleHeun, diffrax.LeapfrogMidpoint)
-_FOR_OTHER_EQUATIONS = (
-    diffrax.AbstractFosterLangevinSRK,
-    diffrax.SemiImplicitEuler,
-    diffrax.KenCarp3,
-    diffrax.KenCarp4,
-    diffrax.KenCarp5,
-    diffrax.Sil3,
-)
 
 
 class Stepper(eqx.Module):
@@ -116,7 +116,7 @@ class Stepper(eqx.Module):
         t0, t1 = span
 
         def control(start: Array, end: Array, use_levy: bool = False, **_: Any) -> Any:
-            # The noise over a part of the step is not known.
+            # The noise over a part of the step is not known, so asking for it gives NaN.
             rounding = jnp.minimum(4 * epsilon(t1) * jnp.abs(t1), jnp.abs(t1 - t0) / 4)
             whole = jnp.abs(start - t0) + jnp.abs(end - t1) <= rounding
             streams = range(self.streams if use_levy else 1)
@@ -124,10 +124,6 @@ class Stepper(eqx.Module):
             return increment if use_levy else increment.W
 
         return make_terms(control)
-
-
-# The usual solvers skip the checks, which take a third as long as a small simulation.
-_WITHOUT_OPTIONS = {kind: Stepper(kind()) for kind in (diffrax.Euler, diffrax.Heun, Exact)}
 
 
 class DefaultStepper(Stepper):
@@ -142,73 +138,76 @@ class CustomStepper(Stepper, UserCode):
     version: Hashable = eqx.field(static=True)
 
 
-def as_stepper(solver: Any, shape: tuple[int, ...], noisy: bool = True) -> Stepper:
-    """Refuse what cannot integrate an SDE of this form."""
-    if not isinstance(solver, diffrax.AbstractSolver):
+def as_stepper(
+    solver: Any, shape: tuple[int, ...], controller: Any = None, noisy: bool = True
+) -> Stepper:
+    """Refuse a solver that cannot step states of `shape`, under `controller` or in fixed steps."""
+    if not isinstance(solver, Solver):
         raise ValueError(f"solver must be an instance, such as diffrax.Heun(), not {solver!r}.")
     if isinstance(solver, _FOR_OTHER_EQUATIONS):
         raise ValueError(
             f"{name_of(solver)} is for equations of another form. Use Euler, Heun or ShARK."
         )
-    if not _has_custom_code(solver):
-        return Stepper(solver)
-
-    arrays, rest = eqx.partition(solver, eqx.is_array)
-
-    @numpy_promotion()
-    def step(arrays: Any, span: Span, x: Array) -> Array:
-        stepper = with_forward_mode(Stepper(eqx.combine(arrays, rest)))
-        normals = (lambda _: x) if noisy else None
-        state = stepper.init(Forward(Linear()), span, x, normals)
-        return stepper.step(Forward(Linear()), span, x, normals, state)[0]
-
-    if _needs_controller(solver):
-        return CustomStepper(solver, shape, object())
-    time, state = (jax.ShapeDtypeStruct(s, float_dtype()) for s in ((), shape))
-    return CustomStepper(solver, shape, fingerprint(step, arrays, (time, time), state))
-
-
-def as_fixed_stepper(solver: Any, shape: tuple[int, ...], noisy: bool = True) -> Stepper:
-    """Also refuse a solver that needs a step-size controller."""
-    if isinstance(solver, diffrax.HalfSolver):
+    parts = _nested(solver)
+    lacks_tolerances = any(map(_lacks_tolerances, parts))
+    if controller is not None:
+        _require_adaptive(solver, controller)
+    elif isinstance(solver, diffrax.HalfSolver):
         raise ValueError(
             "HalfSolver steps off the grid. Pass the solver that it wraps, or use solve_path with "
             "a stepsize_controller."
         )
-    if _needs_controller(solver):
+    elif lacks_tolerances:
         raise ValueError(
             f"With fixed steps, {name_of(solver)} needs its own tolerances. Pass "
             "root_finder=diffrax.VeryChord(rtol=..., atol=...), or use an explicit solver."
         )
-    return as_stepper(solver, shape, noisy)
+    if not any(_has_custom_code(type(part)) for part in parts):
+        return Stepper(solver)
+    # Without tolerances a step cannot be traced alone, so its version equals no other.
+    version = object() if lacks_tolerances else _fingerprint_of_step(solver, shape, noisy)
+    return CustomStepper(solver, shape, version)
 
 
 def as_one_step_stepper(solver: Any, shape: tuple[int, ...]) -> Stepper:
-    """Also refuse a solver whose step is known not to depend on the state and the noise alone."""
-    if type(solver) in _WITHOUT_OPTIONS and not any(vars(solver).values()):
-        return _WITHOUT_OPTIONS[type(solver)]
+    """For a table: also refuse a solver whose step is known to depend on earlier steps."""
     if isinstance(solver, _STATEFUL):
         raise ValueError(
             f"{name_of(solver)} carries state from step to step, so it has no table of independent "
             "steps. Use solve_path, under jax.vmap for many paths, or a one-step solver such as "
             "Heun."
         )
-    return as_fixed_stepper(solver, solver_shape(shape))
+    return as_stepper(solver, solver_shape(shape))
 
 
-def require_adaptive(solver: Solver, controller: Any) -> None:
+def _require_adaptive(solver: Solver, controller: Any) -> None:
     """Refuse a controller that is not adaptive, or a solver that gives it no error estimate."""
     if not isinstance(controller, diffrax.AbstractAdaptiveStepSizeController):
         raise ValueError(
             "stepsize_controller must be adaptive, such as diffrax.PIDController. For fixed "
             "steps, leave it out and pass steps."
         )
+    # Stochastic Runge-Kutta solvers have an estimate without being an AbstractAdaptiveSolver.
     embedded = getattr(getattr(solver, "tableau", None), "b_error", None) is not None
     if not (embedded or isinstance(solver, diffrax.AbstractAdaptiveSolver)):
         raise ValueError(
             f"{name_of(solver)} has no error estimate for a stepsize_controller to use. Pass "
             "solver=diffrax.Heun() or diffrax.ShARK()."
         )
+
+
+def _fingerprint_of_step(solver: Solver, shape: tuple[int, ...], noisy: bool) -> Hashable:
+    """The operations of one step, as they are now. The solver's arrays stay arguments."""
+    arrays, rest = eqx.partition(solver, eqx.is_array)
+
+    @numpy_promotion()
+    def step(arrays: Any, span: Span, x: Array) -> Array:
+        stepper = with_forward_mode(Stepper(eqx.combine(arrays, rest)))
+        problem = (Forward(Linear()), span, x, (lambda _: x) if noisy else None)
+        return stepper.step(*problem, stepper.init(*problem))[0]
+
+    time, state = (jax.ShapeDtypeStruct(s, float_dtype()) for s in ((), shape))
+    return fingerprint(step, arrays, (time, time), state)
 
 
 def solver_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -228,28 +227,24 @@ def levy_area_of(solver: Solver) -> Any:
     return diffrax.BrownianIncrement
 
 
-def _is_solver(node: Any) -> bool:
-    return isinstance(node, diffrax.AbstractSolver)
-
-
 def _nested(solver: Solver) -> list[Solver]:
-    """The solver, and all that it holds."""
-    held = filter(_is_solver, jax.tree.leaves(list(vars(solver).values()), _is_solver))
+    """The solver, and all the solvers that it holds."""
+    leaves = jax.tree.leaves(list(vars(solver).values()), lambda node: isinstance(node, Solver))
+    held = (leaf for leaf in leaves if isinstance(leaf, Solver))
     return [solver, *(each for inner in held for each in _nested(inner))]
 
 
-def _has_custom_code(solver: Solver) -> bool:
-    classes = (kind for inner in _nested(solver) for kind in type(inner).__mro__)
+def _has_custom_code(kind: type) -> bool:
+    """Whether a class from outside diffrax and this package has a say in the step."""
     return any(
-        not kind.__module__.startswith(("diffrax.", "vpsde_jax."))
-        for kind in classes
-        if vars(kind).keys() & {"init", "step", "func"}
+        vars(base).keys() & {"init", "step", "func"}
+        for base in kind.__mro__
+        if not base.__module__.startswith(("diffrax.", "vpsde_jax."))
     )
 
 
-def _needs_controller(solver: Any) -> bool:
-    if not _is_solver(solver):
-        return False
-    finders = [inner.root_finder for inner in _nested(solver) if hasattr(inner, "root_finder")]
-    tolerances = [tolerance for finder in finders for tolerance in (finder.rtol, finder.atol)]
+def _lacks_tolerances(solver: Solver) -> bool:
+    """By default, an implicit solver's root finder takes its tolerances from the controller."""
+    finder = getattr(solver, "root_finder", None)
+    tolerances = () if finder is None else (finder.rtol, finder.atol)
     return not all(isinstance(tolerance, int | float) for tolerance in tolerances)

@@ -1,6 +1,13 @@
-"""Steps that are too long for the schedule, and blow the state up.
+"""Two ways in which a run gives plausible numbers that are wrong, and their refusals.
 
-Whether a floating-point type can hold both a state's mean and its noise.
+**Steps that blow up.** An Euler step of length h multiplies the state by 1 - βh/2. Beyond βh = 2
+that overshoots zero, and the step is called stiff. Implicit solvers cope with such steps, so the
+rules look at what the steps really do: at their factors, and at the variance that they compose to.
+
+**Noise that is lost to rounding.** A float that holds a large mean has no digits left for a small
+noise.
+
+This file does not import diffrax, since verdicts on samples need its second part.
 """
 
 import math
@@ -11,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .._core.affine import AffineMap
 from .._core.inputs import MAX_STEPS, is_traced
 from .._schedules.base import Schedule
 from .._schedules.time_grid import StepsLike, times_up_to
@@ -18,37 +26,48 @@ from .grid import Grid
 
 STIFF = 2.0  # From this βh on, an Euler step overshoots zero.
 _ACCURATE = 0.2  # At this βh, Euler's std is 2.6% high.
-# In a run this short, overshooting is the coarse grid's error that an experiment sets out to see.
+# In a shorter run, a large error is what an experiment on coarse grids sets out to see.
 FEW_STEPS = 100
+# A power of t grows manyfold in each of the first steps from 0, which is no sign of trouble.
 _FIRST_STEPS = 10
+_MARGIN = 1.01  # By which a factor must pass the exact one, so that rounding does not count.
+_COARSEST = 1 / 8  # The largest rounding, in σ. It adds 0.13% to the variance.
 
 
-def amplifies(stiff: Bool[Any, " n"], growth: Float[Any, " n"]) -> Bool[Any, ""]:
-    """Whether a stiff step leaves the state larger than it found it."""
-    return (stiff & (abs(1 + growth) > 1)).any()
-
-
-def inflates(
-    stiff: Bool[Any, " n"], variance: Float[Any, "*t"], exact_variance: Float[Any, "*t"]
+def blows_up(
+    stiff: Bool[Any, " n"], growth: Float[Any, " n"], inflated: Bool[Any, "*saves"]
 ) -> Bool[Any, ""]:
-    """Whether stiff steps have more than doubled the variance."""
-    return stiff.any() & (variance > 2 * exact_variance).any()
+    """Whether a stiff step amplifies the state, or stiff steps have `inflated` the variance."""
+    return (stiff & (abs(1 + growth) > 1)).any() | (stiff.any() & inflated.any())
 
 
-def stiff_steps(schedule: Schedule, times: Float[Array, " nodes"]) -> Bool[Array, " nodes-1"]:
-    beta = schedule.beta(times)
-    return jnp.maximum(beta[:-1], beta[1:]) * jnp.diff(times) > STIFF
-
-
-def misses_a_surge(
-    schedule: Schedule, grid: Grid, variance: Float[Array, " t"], exact_variance: Float[Array, " t"]
+def is_stable(
+    schedule: Schedule, grid: Grid, growth: Float[Array, " n"], variance: Float[Array, " saves"]
 ) -> Bool[Array, ""]:
-    """Whether g² more than quadruples in one step, and a later variance is off by half or more."""
-    squared = schedule.rates(grid.times)[1]
-    # Any power of t does that in its first steps.
-    surged = jnp.cumsum((squared[1:] > 4 * squared[:-1]).at[:_FIRST_STEPS].set(False)) > 0
-    off = (variance > 2 * exact_variance) | (2 * variance < exact_variance)
-    return jnp.any(jnp.append(False, surged)[grid.saves] & off)
+    """Whether a forward run may go ahead, given its steps' growth and the variance at its saves."""
+    beta, diffusion_squared = schedule.rates(grid.times)
+    stiff = jnp.maximum(beta[:-1], beta[1:]) * jnp.diff(grid.times) > STIFF
+    if len(grid.times) - len(grid.saves) < FEW_STEPS:
+        return ~blows_up(stiff, growth, np.False_)
+    exact = schedule.variance(grid.times[grid.saves])
+    inflated, deflated = variance > 2 * exact, 2 * variance < exact
+    # With no decay no step is stiff, but steps can still miss a surge in the noise.
+    surges = (diffusion_squared[1:] > 4 * diffusion_squared[:-1]).at[:_FIRST_STEPS].set(False)
+    after_surge = jnp.append(False, jnp.cumsum(surges) > 0)[grid.saves]
+    return ~blows_up(stiff, growth, inflated) & ~jnp.any(after_surge & (inflated | deflated))
+
+
+def is_stable_in_reverse(steps: AffineMap, exact: Float[Array, " nodes"]) -> Bool[Array, ""]:
+    """Whether a reverse run may go ahead, given its steps on data whose variances are `exact`.
+
+    Later steps often forget an early overshoot here. So a step that amplifies the state counts only
+    if the std at the end is more than twice the exact one.
+    """
+    amplifies = steps.factor**2 > _MARGIN * jnp.maximum(exact[1:] / exact[:-1], 1)
+    whole = steps.accumulated()
+    return ~amplifies.any() | (
+        whole.factor[-1] ** 2 * exact[0] + whole.variance[-1] <= 4 * exact[-1]
+    )
 
 
 def blow_up_error(schedule: Schedule, name: str, end: float, steps: StepsLike) -> ValueError:
@@ -65,6 +84,7 @@ def blow_up_error(schedule: Schedule, name: str, end: float, steps: StepsLike) -
     taken = len(times_up_to(steps, end)) - 1
     remedy = "Pass"
     if needed <= MAX_STEPS:
+        # Rounded up to two digits.
         unit = 10 ** max(int(math.log10(needed)) - 1, 0)
         remedy = f"Use {math.ceil(needed / unit) * unit} steps, or pass"
     return ValueError(
@@ -72,10 +92,6 @@ def blow_up_error(schedule: Schedule, name: str, end: float, steps: StepsLike) -
         f"t = {at:.4g}, and steps that long blow the state up. {remedy} "
         "solver=Exact() (--solver exact). scheme_marginal gives the law of the unstable steps."
     )
-
-
-# Rounding by σ/8 adds 0.13% to the variance.
-_COARSEST = 1 / 8
 
 
 def unresolved(magnitude: Float[Any, " t"], std: Float[Any, " t"], dtype: Any) -> Bool[Any, " t"]:

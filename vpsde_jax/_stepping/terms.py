@@ -1,4 +1,8 @@
-"""The forward SDE as diffrax terms."""
+"""The forward SDE, dx = -½β(t)x dt + g(t) dw, as diffrax terms.
+
+A table's β jumps, often exactly at the nodes of the grid. So the terms are told which step is under
+way, and read the rates from inside it.
+"""
 
 import abc
 from collections.abc import Callable
@@ -30,7 +34,7 @@ class Process(eqx.Module):
 
 
 class Forward(Process):
-    """dx = -½β(t)x dt + g(t) dw, for a state measured from `origin`."""
+    """The forward SDE, for a state that is measured from `origin`."""
 
     schedule: Schedule
     origin: Any = 0
@@ -70,6 +74,7 @@ def _across_jumps_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
 
 
 def _moving_rates(schedule: Schedule, rates: Any, span: Span) -> tuple[Array, ...]:
+    """A function with the derivatives that `_across_jumps` describes. Its value is not used."""
     (start, end), ends = span, jnp.stack(span)
     length = jnp.where(end > start, end - start, 1)
     # A table's jumps stay where they are, so its entries keep their own derivatives.
@@ -81,6 +86,7 @@ def _moving_rates(schedule: Schedule, rates: Any, span: Span) -> tuple[Array, ..
 
     def with_jumps(rate: Array, at_ends: Array, slope: Array, integral: Array) -> Array:
         rise = at_ends[1] - at_ends[0]
+        # Across a short step, a smooth rate's slope accounts for nine tenths of its rise or more.
         allowed = jnp.abs(rise) / 10 + 8 * epsilon(end) * jnp.abs(at_ends[1])
         jumps = (end > start) & (jnp.abs(rise - slope * length) > allowed)
         excess = (integral - lax.stop_gradient(rate) * length) / lax.stop_gradient(length)

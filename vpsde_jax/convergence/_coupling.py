@@ -16,25 +16,28 @@ from jaxtyping import Array, Float
 from .._core.compiling import compiled
 from .._schedules.base import Schedule
 from .._schedules.quadrature import gauss, graded_mesh, integrate
-from .._stepping.affinity import is_affine, not_affine_error
 from .._stepping.scheme import unsteppable_error
 from .._stepping.solvers import Stepper
-from .._stepping.table import Steps, read_steps
+from .._stepping.table import Steps, is_affine, not_affine_error, read_steps
 
 _CHUNK = 4096  # Every step count is computed in pieces of this size, so all share one compilation.
-_NODES = 5
+_NODES = 5  # Of the Gauss rule on each panel.
+# Limits on the work of halving panels around jumps in β. 60 halvings reach float64's rounding.
 _REFINEMENTS, _SPLIT_AT_ONCE = 60, 512
+# A panel is halved while its quadrature error is over the first, and refused over the second.
+_WANTED_ERROR, _LARGEST_ERROR = 1e-12, 1e-8
 
 
 def coupled_steps(
     schedule: Schedule, stepper: Stepper, grid: Float[np.ndarray, " nodes"]
 ) -> tuple[Steps, Steps]:
     """The solver's steps and the true ones, with noise on W, H and Z. Step 0 is the start."""
-    start = jax.device_get(_start(schedule))
+    start = jax.device_get(schedule.map_to(0.0))
 
     def after_start(rows: Float[np.ndarray, "rows steps"]) -> Steps:
-        table = np.zeros((5, len(grid)))
-        table[: len(rows), 1:], table[[0, 2], 0] = rows, start
+        table = np.zeros((5, len(grid)))  # The growth, the offset and three streams of noise.
+        table[[0, 2], 0] = start.growth, np.sqrt(start.variance)
+        table[: len(rows), 1:] = rows
         return Steps(table[0], table[1], table[2:])
 
     affine, *rows = _in_chunks(_checked_steps, (schedule, stepper), grid[:-1], grid[1:])
@@ -59,6 +62,7 @@ def unrolled(steps: Steps, x0: float) -> tuple[float, Float[np.ndarray, "3 rows"
 def _true_steps(
     schedule: Schedule, grid: Float[np.ndarray, " nodes"]
 ) -> Float[np.ndarray, "5 steps"]:
+    """The rows of the true solution's table, by quadrature on panels that subdivide the steps."""
     edges = np.union1d(grid, _smooth_panels(schedule, grid[-1]))
     step = np.searchsorted(grid, edges[:-1], side="right") - 1
     first_panels = np.searchsorted(edges, grid[:-1])
@@ -86,11 +90,11 @@ def _smooth_panels(schedule: Schedule, t: float) -> Float[np.ndarray, " edges"]:
     for _ in range(_REFINEMENTS):
         errors = _in_chunks(_quadrature_error, (schedule,), edges[:-1], edges[1:])
         worst = np.argsort(errors)[-_SPLIT_AT_ONCE:]
-        worst = worst[errors[worst] > 1e-12]
+        worst = worst[errors[worst] > _WANTED_ERROR]
         if not worst.size:
             break
         edges = np.union1d(edges, (edges[worst] + edges[worst + 1]) / 2)
-    if errors.max() > 1e-8:
+    if errors.max() > _LARGEST_ERROR:
         raise ValueError(
             f"β is too rough near t = {edges[errors.argmax()]:.4g} for exact errors: it jumps too "
             "often, or is computed in float32. For a table, use Discrete."
@@ -100,7 +104,7 @@ def _smooth_panels(schedule: Schedule, t: float) -> Float[np.ndarray, " edges"]:
 
 @compiled
 def _quadrature_error(schedule: Schedule, starts: Array, ends: Array) -> Array:
-    """In the decay, and in the noise as a share of all that there will be."""
+    """The rule's error on each panel: that of the decay, plus the relative one of the variance."""
 
     def surviving_noise(s: Array) -> Array:
         return _noise_scale(schedule, s, ends) ** 2
@@ -111,12 +115,6 @@ def _quadrature_error(schedule: Schedule, starts: Array, ends: Array) -> Array:
         return jnp.abs(decay)
     noise = integrate(surviving_noise, starts, ends, rule) - law.variance
     return jnp.abs(decay) + jnp.abs(noise) / (1 + schedule.variance(ends))
-
-
-@compiled
-def _start(schedule: Schedule) -> Float[Array, "2"]:
-    law = schedule.map_to(0.0)
-    return jnp.stack([law.growth, law.std])
 
 
 @compiled
@@ -134,12 +132,14 @@ def _integrand(schedule: Schedule, starts: Array, widths: Array, step_ends: Arra
 
 
 def _noise_scale(schedule: Schedule, s: Array, end: Array) -> Array:
+    """f(s): how much of the noise that is added at s is left at `end`."""
     return jnp.exp(-schedule.gamma_between(s, end)) * schedule.diffusion(s)
 
 
 def _in_chunks(
     function: Callable[..., Array], shared: tuple[Any, ...], *columns: np.ndarray
 ) -> np.ndarray:
+    """`function(*shared, *columns)`, in pieces of one size. `shared[0]` is the schedule."""
     length = len(columns[0])
     # Each call sums a table again, so a long table takes long pieces.
     size = max(_CHUNK, len(shared[0].knots) // 4)

@@ -1,6 +1,8 @@
-"""An order of convergence, or the reason why a slope would mislead.
+"""The result of a study, and the order of convergence that its errors show.
 
-The result of a convergence study.
+Errors that fall as 1/steps^p lie on a line of slope -p in logarithms. Long steps, rounding and
+sampling noise all bend that line. So an order is quoted only where neighbouring slopes agree, and
+otherwise the study says what is in the way.
 """
 
 import dataclasses
@@ -22,7 +24,8 @@ Status = Literal[
     "not measured",
 ]
 
-_SETTLED = 0.1
+_SETTLED = 0.1  # How much a slope may change when the steps double, and still be quoted.
+_LEAST_ORDER = 0.25  # A flatter slope is an error that has stopped falling.
 _PRECISE = 0.03  # The largest standard error of an order that is worth quoting.
 
 
@@ -52,12 +55,12 @@ def estimate_order(
     unstable: Bool[np.ndarray, " counts"],
 ) -> Order:
     """The slope at the finest step counts that show one, if it has stopped changing."""
-    excuses: dict[Status, np.ndarray] = {
+    obstacles: dict[Status, np.ndarray] = {
         "unstable": unstable | ~np.isfinite(errors),
         "at rounding": errors <= rounding,
         "in the noise": errors <= 4 * standard_errors,
     }
-    unusable = np.any(list(excuses.values()), axis=0)
+    unusable = np.any(list(obstacles.values()), axis=0)
     errors = np.where(unusable, np.nan, errors)
     log_steps, log_errors, log_noise = np.log(steps), np.log(errors), standard_errors / errors
 
@@ -67,27 +70,28 @@ def estimate_order(
         return (log_errors[coarse] - log_errors[fine]) / span, noise / span
 
     local = -np.diff(log_errors) / np.diff(log_steps)
+    # The finest two counts that are far enough apart to give a precise slope. NaN is not precise.
     pairs = ((i, j) for j in reversed(range(len(steps))) for i in reversed(range(j)))
     pair = next((pair for pair in pairs if slope(*pair)[1] <= _PRECISE), None)
-    if pair is None or excuses["unstable"][-1]:
+    if pair is None or obstacles["unstable"][-1]:
         last = np.flatnonzero(unusable)[-1:]
         status: Status = next(
-            (name for name, mask in excuses.items() if mask[last].any()), "in the noise"
+            (name for name, mask in obstacles.items() if mask[last].any()), "in the noise"
         )
         return Order(np.nan, status, local)
 
     value, noise = slope(*pair)
-    # How far the other local orders, from one before the pair on, are from it beyond their noise.
+    # Compare it with the local slopes from one count earlier on, allowing 3 standard errors.
     others = [slope(i, i + 1) for i in range(max(pair[0] - 1, 0), len(local)) if (i, i + 1) != pair]
-    drifts = [
-        abs(other - value) - 3 * (spread + noise) for other, spread in others if other == other
-    ]
+    others = [(other, spread) for other, spread in others if not np.isnan(other)]
+    drifts = [abs(other - value) - 3 * (spread + noise) for other, spread in others]
+    # Counts that are close together leave a slope less room to change, so it is allowed less.
     doublings = min(1, (log_steps[pair[1]] - log_steps[max(pair[0] - 1, 0)]) / np.log(4))
     # Orders are whole numbers unless β is singular, so any other slope must be very steady.
     whole = abs(value - round(value)) <= _SETTLED
     allowed = doublings * (_SETTLED if whole else _SETTLED / 10)
     steady = max(drifts, default=np.inf) <= allowed and (whole or noise == 0)
-    if steady and value > 0.25:
+    if steady and value > _LEAST_ORDER:
         return Order(float(value), "asymptotic", local)
     return Order(np.nan, "not yet asymptotic", local)
 

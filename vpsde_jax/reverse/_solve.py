@@ -1,39 +1,61 @@
-"""The reverse SDE and the probability-flow ODE, on diffrax."""
+"""`sample` and `flow`: the checks on their input, and a scheme that the caller names.
 
-from typing import Any
+With the forward drift f = -½βx and diffusion g, both solve
+
+    dx = (f - share·g²·score) dt + g dw.
+
+The reverse SDE has a share of 1, and runs from noise to data. The probability flow has a share of ½
+and no noise, and runs either way. Both have the marginals of the forward process.
+"""
+
+from collections import OrderedDict
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from .._core.affine import AffineMap
 from .._core.compiling import compiled
-from .._core.inputs import Numbers, as_key, is_traced
+from .._core.inputs import Numbers, as_key, as_state, is_traced
 from .._core.memory import require_memory
-from .._core.numerics import nan_unless
-from .._core.workarounds import clock_direction
+from .._core.numerics import differentiated_as, nan_unless
+from .._core.snapshot import Snapshot
+from .._core.workarounds import clock_direction, with_invariant_inputs
 from .._schedules.base import Schedule, as_schedule
-from .._schedules.time_grid import StepsLike, infinite_rate_error
+from .._schedules.time_grid import KARRAS_POWER, LEAST_NOISE, StepsLike, infinite_rate_error
 from .._stepping.brownian import GridBrownianPath
-from .._stepping.integrate import integrate_on_grid
-from .._stepping.solvers import (
-    Exact,
-    Solver,
-    Stepper,
-    as_fixed_stepper,
-    as_stepper,
-    levy_area_of,
-    name_of,
-    require_adaptive,
+from .._stepping.grid import as_rising_steps, covers, grid_between, padded_nodes
+from .._stepping.path import MAX_ODE_STEPS, integrate_adaptively, integrate_on_grid
+from .._stepping.solvers import Exact, Solver, Stepper, as_stepper, levy_area_of, name_of
+from .._stepping.stability import is_stable_in_reverse
+from .._stepping.table import take_steps
+from .._stepping.terms import Forward, Process, Span
+from ._defaults import SAMPLE_STEPS, Refusals, Score, default_flow, default_sample
+
+_FLOW_STEPS = 100  # For a solver that is given alone.
+_NUDGE = 0.3  # How far from the first state a controller's extra one is, in the states' size.
+
+_UNSTABLE = (
+    "{solver} is unstable on {schedule}: steps this long blow the state up. Use more steps, or a "
+    "grid from time_grid."
 )
-from .._stepping.terms import Forward
-from ._adaptive import MAX_ADAPTIVE_STEPS, integrate_adaptively
-from ._angle import cut_short_error
-from ._defaults import SAMPLE_STEPS, default_flow, default_sample
-from ._grid import Padded, as_rising_steps, clock_grid, covers, padded, usual_steps
-from ._process import Guided, Score, as_batch, as_score, require_finite_noise
-from ._stability import is_stable
+_UNFINISHED = (
+    "{solver} did not reach t = {end:g} in {limit:,} steps. A score that divides by σ is not "
+    "finite at t = 0, so stop short of that. Otherwise, loosen the tolerances or use a solver of "
+    "higher order."
+)
+_SCHEME_NOT_FINITE = (
+    "{solver} gave NaN or infinity on {schedule}. Either the score is not finite on the way, or "
+    "the steps are too long for it. Stop short of t = 0, or use more steps."
+)
+_SCORE_NOT_FINITE = (
+    "The score gave NaN or infinity on {schedule}. If it divides by a σ that rounds to 0, as "
+    "√(1 - ᾱ) does, use schedule.sigma(t), or stop short of t = 0."
+)
 
 
 def sample(
@@ -77,18 +99,7 @@ def sample(
         ValueError: If the result is not finite, or α drops to 0 too abruptly. With `steps` or a
             `solver`, also if β is infinite at either end or the steps would blow up N(0, 1).
     """
-    x, ends, saves = _checked(schedule, x, t_start, t_end, ts)
-    if not is_traced(ends) and ends[0] <= ends[1]:
-        raise ValueError(
-            f"The reverse SDE runs from noise to data, so t_start = {ends[0]:g} must be above "
-            f"t_end = {ends[1]:g}. To add noise, use simulate or transition."
-        )
-    if steps is None and solver is None:
-        return _run_by_default(schedule, score, x, ends, saves, as_key(key))
-    solver = _checked_solver(schedule, ends, diffrax.Euler() if solver is None else solver)
-    stepper = as_fixed_stepper(solver, x.shape)
-    steps = usual_steps(schedule, ends, SAMPLE_STEPS) if steps is None else steps
-    return _run(schedule, score, x, ends, saves, steps, stepper, key=as_key(key))
+    return _run(schedule, score, x, (t_start, t_end), ts, as_key(key), steps, solver, None)
 
 
 def flow(
@@ -134,55 +145,238 @@ def flow(
             follow the score. With a scheme of your own, also if β is infinite at either end or the
             steps would blow up N(0, 1).
     """
-    x, ends, saves = _checked(schedule, x, t_start, t_end, ts)
-    if steps is None and solver is None and stepsize_controller is None:
-        return _run_by_default(schedule, score, x, ends, saves, None)
-    solver = _checked_solver(schedule, ends, diffrax.Heun() if solver is None else solver)
-    if _is_for_sdes(solver):
-        raise ValueError(
-            f"The flow has no noise, and {name_of(solver)} is for SDEs. Use Heun or Tsit5."
-        )
-    if stepsize_controller is None:
-        stepper = as_fixed_stepper(solver, x.shape, noisy=False)
+    return _run(schedule, score, x, (t_start, t_end), ts, None, steps, solver, stepsize_controller)
+
+
+class _Scheme(NamedTuple):
+    """The steps that a caller asked for."""
+
+    stepper: Stepper
+    nodes: Float[Any, " nodes"]  # Rising times, padded.
+    controller: Any
+
+
+def _run(
+    schedule: Schedule,
+    score: Score,
+    x: Numbers,
+    span: tuple[Any, Any],
+    ts: Numbers | None,
+    key: PRNGKeyArray | None,
+    steps: StepsLike | None,
+    solver: Solver | None,
+    controller: Any,
+) -> Array:
+    """Check the input and solve: the reverse SDE if there is a `key`, and otherwise the flow."""
+    x, noisy = as_batch(x), key is not None
+    ends = _as_ends(schedule, span, x.dtype, noisy)
+    if ts is not None:
+        ts = _as_saves(schedule, ts, ends)
+        require_memory((len(ts), *x.shape), x.dtype, "Save fewer times.")
+
+    if steps is None and solver is None and controller is None:
+        require_finite_noise(schedule, ends)
+        scheme, not_finite = None, _SCORE_NOT_FINITE
     else:
-        stepper = as_stepper(solver, x.shape, noisy=False)
-        require_adaptive(solver, stepsize_controller)
-    steps = usual_steps(schedule, ends, 100) if steps is None else steps
-    return _run(schedule, score, x, ends, saves, steps, stepper, controller=stepsize_controller)
+        if solver is None:
+            solver = diffrax.Euler() if noisy else diffrax.Heun()
+        _require_fit(schedule, ends, solver, noisy)
+        stepper = as_stepper(solver, x.shape, controller, noisy)
+        if steps is None:
+            count = SAMPLE_STEPS if noisy else _FLOW_STEPS
+            # Otherwise one equal step may span the whole scale of the data, as it does in EDM.
+            steps = count if schedule.preserves_variance else _karras_times(schedule, ends, count)
+        nodes = padded_nodes(as_rising_steps(schedule, steps, ends), ends)
+        scheme, not_finite = _Scheme(stepper, nodes, controller), _SCHEME_NOT_FINITE
+
+    result, refusals = _solve(schedule, as_score(score, x), x, ends, ts, key, scheme)
+    words = {"solver": type(solver).__name__, "end": ends[1], "limit": MAX_ODE_STEPS}
+    return finite_or_refused(result, refusals, not_finite, schedule=schedule, **words)
 
 
-def _checked(
-    schedule: Schedule, x: Numbers, t_start: Any, t_end: Any, ts: Numbers | None
-) -> tuple[Float[Any, "batch *shape"], Float[Any, "2"], Float[Any, " saves"] | None]:
-    x = as_batch(x)
-    if np.ndim(t_start) or np.ndim(t_end):
-        raise ValueError("t_start and t_end must each be one time. Use jax.vmap for several.")
-    ends = as_schedule(schedule).checked_times([t_start, t_end], "t_start or t_end", x.dtype)
-    if ts is None:
-        return x, ends, None
-    saves = _as_saves(schedule, ts, ends)
-    require_memory((len(saves), *x.shape), x.dtype, "Save fewer times.")
-    return x, ends, saves
+@compiled
+def _solve(
+    schedule: Schedule,
+    score: Score,
+    x: Array,
+    ends: Float[Array, "2"],
+    ts: Float[Array, " saves"] | None,
+    key: PRNGKeyArray | None,
+    scheme: _Scheme | None,
+) -> tuple[Array, Refusals]:
+    # These repeat `_run`'s checks, for traced input.
+    saves = ends[1:] if ts is None else ts
+    valid = jnp.isfinite(schedule.sigma(ends)).all() & _in_order(jnp, saves, ends)
+    if key is not None:
+        valid &= ends[1] < ends[0]
+    if scheme is not None:
+        valid &= jnp.isfinite(jnp.stack(schedule.rates(ends))).all() & covers(scheme.nodes, ends)
+    # With no time to cover, diffrax does not raise at bad times, or search for a step through NaN.
+    ends, saves = (jnp.where(valid, times, 0) for times in (ends, saves))
+
+    if scheme is not None:
+        states, refusals = _take_scheme(schedule, score, x, ends, saves, key, scheme)
+    elif key is not None:
+        states, refusals = default_sample(schedule, score, x, ends[0], saves, key)
+    else:
+        states, refusals = default_flow(schedule, score, x, ends[0], saves)
+    result = states[0] if ts is None else states.swapaxes(0, 1)
+    return nan_where_refused(result, valid, refusals), refusals
 
 
-def _checked_solver(schedule: Schedule, ends: Float[Any, "2"], solver: Solver) -> Solver:
-    if isinstance(solver, Exact):
-        raise ValueError(
-            "Exact() knows only the forward process. Use a diffrax solver or, for a Mixture's "
-            "flow, reverse.exact_flow."
-        )
-    rates = schedule.rates(ends)
-    if not is_traced(rates) and (infinite := np.isinf(rates).any(axis=0)).any():
-        raise infinite_rate_error(schedule, ends[infinite][0], name_of(solver))
-    return solver
+def _take_scheme(
+    schedule: Schedule,
+    score: Score,
+    x: Array,
+    ends: Float[Array, "2"],
+    saves: Float[Array, " saves"],
+    key: PRNGKeyArray | None,
+    scheme: _Scheme,
+) -> tuple[Float[Array, "saves batch *shape"], Refusals]:
+    """The states at the saves, by the caller's own scheme."""
+    (stepper, nodes, controller), noisy = scheme, key is not None
+    direction = clock_direction(ends[0], ends[1])
+    grid, first = grid_between(direction * ends, direction * nodes[1:-1], direction * saves)
+    process = _Reverse(Forward(schedule), score, noisy, direction)
 
+    if controller is None:
+        path = None
+        if key is not None:
+            path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
+        states = integrate_on_grid(process, stepper, grid, x, path, None, first)
+        problem = lax.stop_gradient((schedule, grid.times, direction))
+        return states, OrderedDict({_UNSTABLE: ~_is_stable(*problem, stepper, x.ndim, noisy)})
 
-def _is_for_sdes(solver: Any) -> bool:
-    if not isinstance(solver, diffrax.AbstractSolver):
-        return False
-    return solver.term_structure is not diffrax.AbstractTerm and not isinstance(
-        solver, diffrax.AbstractRungeKutta
+    # The controller watches the states and not their derivatives, so it would stride past states
+    # at rest, such as zeros under a centred score. One more state beside them is not at rest.
+    size = jnp.hypot(schedule.alpha(ends[0]), schedule.sigma(ends[0]))
+    nudge = _NUDGE * size * jnp.cos(jnp.arange(x[0].size, dtype=x.dtype)).reshape(x[:1].shape)
+    x = jnp.concatenate([x, lax.stop_gradient(x[:1] + nudge)])
+    # The grid sets only the first step, which must be positive even in a run of no length.
+    span, saves = (grid.times[first], grid.times[-1]), grid.times[grid.saves]
+    first_step = lax.stop_gradient(jnp.diff(grid.times, append=span[1] + 1)[first])
+    states, reached = integrate_adaptively(
+        process, stepper.solver, controller, x, span, saves, first_step, None
     )
+    return states[:, :-1], OrderedDict({_UNFINISHED: ~reached})
+
+
+class _Reverse(Process):
+    """The reverse SDE or the flow, for a batch, in the signed time s = direction·t.
+
+    Solvers need a time that rises. The usual T - t would round small times away.
+    """
+
+    forward: Forward
+    score: Score
+    noisy: bool
+    direction: Float[Array, ""]
+
+    def drift(self, t: Float[Array, ""], x: Array, span: Span) -> Array:
+        t, span = self._unsigned(t, span)
+        # A gradient would otherwise keep a network's activations for many steps at once.
+        score = jax.checkpoint(lambda x, t: self.score(x, t), prevent_cse=False)
+        scores = jax.vmap(score, in_axes=(0, None))(x, t).astype(x.dtype)
+        pull = (1.0 if self.noisy else 0.5) * self.forward.rates(t, span)[1] * scores
+        return self.direction * (self.forward.drift(t, x, span) - pull)
+
+    def diffusion(self, t: Float[Array, ""], span: Span) -> Float[Array, ""]:
+        return self.forward.diffusion(*self._unsigned(t, span))
+
+    def _unsigned(self, s: Float[Array, ""], span: Span) -> tuple[Array, Span]:
+        """The time t, held inside the step against rounding, and the step's ends in order."""
+        one, other = (self.direction * end for end in span)
+        start, end = jnp.minimum(one, other), jnp.maximum(one, other)
+        t = self.direction * jnp.asarray(s, end.dtype)
+        return differentiated_as(t, jnp.clip(t, start, end)), (start, end)
+
+
+@with_invariant_inputs
+def _is_stable(
+    schedule: Schedule, times: Array, direction: Array, stepper: Stepper, rank: int, noisy: bool
+) -> Bool[Array, ""]:
+    """Judge the steps on data from N(0, 1). Its score is linear, so they are affine maps."""
+
+    def variance(t: Array) -> Array:
+        return schedule.alpha_bar(t) + schedule.variance(t)
+
+    process = _Reverse(Forward(schedule), lambda x, t: -x / variance(t), noisy, direction)
+
+    def response(unit: Float[Array, "2"]) -> Float[Array, " n"]:
+        x, normal = (jnp.full((1,) * rank, value) for value in unit)
+        normals = (lambda stream: normal * (stream == 0)) if noisy else None
+        return take_steps(process, stepper, times[:-1], times[1:], x, normals)
+
+    factor, noise = jax.vmap(response)(jnp.eye(2, dtype=times.dtype))
+    steps = AffineMap.of_growth(factor - 1, variance=noise**2)
+    return is_stable_in_reverse(steps, variance(direction * times))
+
+
+@compiled
+def _karras_times(schedule: Schedule, ends: Float[Array, "2"], count: int) -> Float[Array, " n"]:
+    """Times that are evenly spaced in (σ/α)^(1/ρ). Unlike `time_grid`, this can be traced."""
+    schedule, ends = lax.stop_gradient((schedule, jnp.sort(ends)))
+    low, high = jnp.exp(-schedule.log_snr(ends) / 2)
+    low = jnp.where(low > 0, low, jnp.minimum(LEAST_NOISE, high / 10))
+    roots = jnp.linspace(low ** (1 / KARRAS_POWER), high ** (1 / KARRAS_POWER), count + 1)[1:-1]
+    # Rounding may ask for a level just beyond the schedule's range, which has no time.
+    inner = jnp.nan_to_num(schedule.time_at(-2 * KARRAS_POWER * jnp.log(roots)))
+    return jnp.concatenate([ends[:1], lax.cummax(inner).clip(*ends), ends[1:]])
+
+
+def nan_where_refused(result: Array, valid: Bool[Array, ""], refusals: Refusals) -> Array:
+    """Under a trace nothing can be raised, so each state that would be refused becomes NaN."""
+    accepted = jnp.full(len(result), valid)
+    for refused in refusals.values():
+        accepted &= ~refused
+    return jax.vmap(nan_unless)(accepted, result)
+
+
+def finite_or_refused(result: Array, refusals: Refusals, otherwise: str, **words: Any) -> Array:
+    """Raise the first refusal that applies, or `otherwise`, if a concrete result is not finite."""
+    if is_traced(result) or np.isfinite(result).all():
+        return result
+    not_finite = ~np.isfinite(result).reshape(len(result), -1).all(axis=1)
+    reasons = [*refusals.items(), (otherwise, not_finite)]
+    message, states = next(reason for reason in reasons if np.any(reason[1]))
+    raise ValueError(message.format(state=np.argmax(states), **words))
+
+
+def as_batch(x: Numbers) -> Float[Any, "batch *shape"]:
+    x = as_state(x, "x")
+    if x.ndim == 0:
+        raise ValueError(
+            "x must be a batch of states, of shape (batch, ...). For one, use x[None]."
+        )
+    return x
+
+
+def as_score(score: Score, x: Float[Any, "batch *shape"]) -> Snapshot:
+    """The score as it is now, for one state of `x`."""
+
+    def checked_score(state: Array, t: Array) -> Array:
+        result = score(state, t)
+        if (shape := getattr(result, "shape", None)) != state.shape:
+            raise ValueError(
+                f"score(x, t) gets one state, of shape {state.shape}, and must return that shape, "
+                f"but returned {shape}. The first axis of x is the batch."
+            )
+        return result
+
+    examples = (jax.ShapeDtypeStruct(shape, x.dtype) for shape in (x.shape[1:], ()))
+    return Snapshot.of(checked_score, *examples)
+
+
+def _as_ends(schedule: Schedule, span: tuple[Any, Any], dtype: Any, noisy: bool) -> Float[Any, "2"]:
+    if np.ndim(span[0]) or np.ndim(span[1]):
+        raise ValueError("t_start and t_end must each be one time. Use jax.vmap for several.")
+    ends = as_schedule(schedule).checked_times(list(span), "t_start or t_end", dtype)
+    if noisy and not is_traced(ends) and ends[0] <= ends[1]:
+        raise ValueError(
+            f"The reverse SDE runs from noise to data, so t_start = {ends[0]:g} must be above "
+            f"t_end = {ends[1]:g}. To add noise, use simulate or transition."
+        )
+    return ends
 
 
 def _as_saves(schedule: Schedule, ts: Numbers, ends: Float[Any, "2"]) -> Float[Any, " saves"]:
@@ -204,121 +398,29 @@ def _in_order(xp: Any, ts: Float[Any, " saves"], ends: Float[Any, "2"]) -> Bool[
     return xp.all(gaps >= 0) | xp.all(gaps <= 0)
 
 
-def _run_by_default(
-    schedule: Schedule,
-    score: Score,
-    x: Array,
-    ends: Float[Any, "2"],
-    saves: Float[Any, " saves"] | None,
-    key: PRNGKeyArray | None,
-) -> Array:
-    result, faults = _solve_by_default(schedule, as_score(score, x), x, ends, saves, key)
-    if is_traced(result) or np.isfinite(result).all():
-        return result
-    require_finite_noise(schedule, ends)
-    unresolved, cut_short = np.asarray(faults)
-    if cut_short.any():
-        raise cut_short_error(schedule, cut_short.argmax())
-    if unresolved.any():
+def require_finite_noise(schedule: Schedule, ends: Float[Any, "2"]) -> None:
+    if not is_traced(sigma := schedule.sigma(ends)) and np.isinf(sigma).any():
         raise ValueError(
-            f"On the way from x[{unresolved.argmax()}], the score changes too fast for the flow to "
-            "be followed to 1%. Check that it is continuous in x and t, or pass steps."
+            f"σ is infinite at t = {np.max(ends):g} on {schedule}, so the state has no law there. "
+            "Stop short of that, or use a process whose σ stays finite, such as the one that it "
+            "unscales."
         )
-    raise ValueError(
-        f"The score gave NaN or infinity on {schedule}. If it divides by a σ that rounds to 0, as "
-        "√(1 - ᾱ) does, use schedule.sigma(t), or stop short of t = 0."
-    )
 
 
-@compiled
-def _solve_by_default(
-    schedule: Schedule,
-    score: Score,
-    x: Array,
-    ends: Float[Array, "2"],
-    ts: Float[Array, " saves"] | None,
-    key: PRNGKeyArray | None,
-) -> tuple[Array, Bool[Array, "2 batch"]]:
-    saves = ends[1:] if ts is None else ts
-    valid = jnp.isfinite(schedule.sigma(ends)).all() & _in_order(jnp, saves, ends)
-    if key is not None:
-        valid &= ends[1] < ends[0]
-    problem = (schedule, score, x, jnp.where(valid, ends[0], 0), jnp.where(valid, saves, 0))
-    states, faults = default_flow(*problem) if key is None else default_sample(*problem, key)
-    result = states[0] if ts is None else states.swapaxes(0, 1)
-    return jax.vmap(nan_unless)(valid & ~faults.any(axis=0), result), faults
-
-
-def _run(
-    schedule: Schedule,
-    score: Score,
-    x: Array,
-    ends: Float[Any, "2"],
-    saves: Float[Any, " saves"] | None,
-    steps: StepsLike,
-    stepper: Stepper,
-    key: PRNGKeyArray | None = None,
-    controller: Any = None,
-) -> Array:
-    grid = padded(as_rising_steps(schedule, steps, ends), x.dtype)
-    result, stable = _solve(
-        schedule, as_score(score, x), x, ends, saves, grid, stepper, key, controller
-    )
-    if is_traced(result):
-        return result
-    if not stable and controller is not None:
+def _require_fit(schedule: Schedule, ends: Float[Any, "2"], solver: Solver, noisy: bool) -> None:
+    """Refuse a solver that is for another equation, or ends at which no solver can step."""
+    if isinstance(solver, Exact):
         raise ValueError(
-            f"{stepper.name} did not reach t = {ends[1]:g} in {MAX_ADAPTIVE_STEPS:,} steps. A "
-            "score that divides by σ is not finite at t = 0, so stop short of that. Otherwise, "
-            "loosen the tolerances or use a solver of higher order."
+            "Exact() knows only the forward process. Use a diffrax solver or, for a Mixture's "
+            "flow, reverse.exact_flow."
         )
-    if not stable:
+    rates = schedule.rates(ends)
+    if not is_traced(rates) and (infinite := np.isinf(rates).any(axis=0)).any():
+        raise infinite_rate_error(schedule, ends[infinite][0], name_of(solver))
+    # A solver for SDEs declares that it takes a drift and a noise. Runge-Kutta solvers take any.
+    if noisy or not isinstance(solver, Solver) or isinstance(solver, diffrax.AbstractRungeKutta):
+        return
+    if solver.term_structure is not diffrax.AbstractTerm:
         raise ValueError(
-            f"{stepper.name} is unstable on {schedule}: steps this long blow the state up. Use "
-            "more steps, or a grid from time_grid."
+            f"The flow has no noise, and {name_of(solver)} is for SDEs. Use Heun or Tsit5."
         )
-    if not np.isfinite(result).all():
-        raise ValueError(
-            f"{stepper.name} gave NaN or infinity on {schedule}. Either the score is not finite "
-            "on the way, or the steps are too long for it. Stop short of t = 0, or use more steps."
-        )
-    return result
-
-
-@compiled
-def _solve(
-    schedule: Schedule,
-    score: Score,
-    x: Array,
-    ends: Float[Array, "2"],
-    ts: Float[Array, " saves"] | None,
-    steps: Padded,
-    stepper: Stepper,
-    key: PRNGKeyArray | None,
-    controller: Any,
-) -> tuple[Array, Bool[Array, ""]]:
-    """The result, and whether the steps were stable or, with a controller, reached the end."""
-    direction, noisy = clock_direction(ends[0], ends[1]), key is not None
-    saves = ends[1:] if ts is None else ts
-    valid = jnp.all(jnp.isfinite(jnp.stack(schedule.rates(ends)))) & _in_order(jnp, saves, ends)
-    if steps.equal_steps is None:
-        valid &= covers(steps.times, ends)
-    if noisy:
-        valid &= direction < 0
-    # With no time to cover, diffrax does not raise at bad times, or search for a step through NaN.
-    ends, saves = (jnp.where(valid, times, 0) for times in (ends, saves))
-    grid, first = clock_grid(steps, ends, saves, direction)
-    process = Guided(Forward(schedule), score, 1.0 if noisy else 0.5, direction)
-
-    if controller is None:
-        path = None
-        if key is not None:
-            path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
-        states = integrate_on_grid(process, stepper, grid, x, path, None, first, not noisy)
-        problem = jax.lax.stop_gradient((schedule, grid.times, direction))
-        stable = is_stable(problem, stepper, x.ndim, noisy)
-    else:
-        size = jnp.hypot(schedule.alpha(ends[0]), schedule.sigma(ends[0]))
-        states, stable = integrate_adaptively(process, stepper, grid, x, size, first, controller)
-    result = states[0] if ts is None else states.swapaxes(0, 1)
-    return nan_unless(valid & stable, result), stable
