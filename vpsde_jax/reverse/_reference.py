@@ -24,6 +24,10 @@ from .._schedules.base import Schedule
 _TOLERANCE = 1e-10
 _LEAST_TOLERANCE = 100 * np.finfo(float).eps  # SciPy accepts none below this.
 _MAX_STEPS = 2**16
+_LOST = (
+    "The exact flow cannot be followed from these states. Use a mixture with wider modes, or "
+    "states that are nearer to them."
+)
 
 
 @on_host
@@ -64,6 +68,9 @@ def follow_in_scipy(
     """The solution of dx/dθ = velocity(θ, x)."""
 
     def slope(angle: float, flat: np.ndarray) -> np.ndarray:
+        # If the first slope is NaN then so is SciPy's step, which it would shrink for ever.
+        if np.isnan(angle):
+            raise ValueError(_LOST)
         return np.asarray(velocity(np.float64(angle), flat.reshape(x.shape))).ravel()
 
     # SciPy bounds the root mean square error, behind which one coordinate's could hide.
@@ -74,10 +81,7 @@ def follow_in_scipy(
         if solver.status != "running":
             break
     if solver.status != "finished" or not np.isfinite(solver.y).all():
-        raise ValueError(
-            "The exact flow cannot be followed from these states. Use a mixture with wider modes, "
-            "or states that are nearer to them."
-        )
+        raise ValueError(_LOST)
     return solver.y.reshape(x.shape)
 
 
