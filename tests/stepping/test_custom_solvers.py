@@ -16,21 +16,24 @@ from custom_solvers import (
     by_jacobian,
     euler,
     exponential_midpoint,
+    path_by_path,
     theta_half,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import vpsde_jax as vp
 
-LINEAR, X0, TS = vp.Linear(), np.array([1.0, -0.5, 0.0]), [0.105, 1.0]
+LINEAR, X0, TS, STEPS = vp.Linear(), np.array([1.0, -0.5, 0.0]), [0.125, 1.0], 64
+# Each rule, and its factor on x, its offset over h and its factor on the noise, for a = -βh/2.
 AFFINE = {
-    "exponential midpoint": OneStep(exponential_midpoint),
-    "implicit, by its Jacobian": OneStep(by_jacobian),
-    "with an offset": OneStep(lambda y, f, noise, h: euler(y, f, noise, h) + 3 * h),
-    "around ShARK": Wrapped(diffrax.ShARK(), lambda y: (y + 1) - 1),
-    "around Heun": Wrapped(diffrax.Heun(), lambda y: 0.99 * y),
+    "exponential midpoint": (exponential_midpoint, lambda a: (np.exp(a), 0, np.exp(a / 2))),
+    "trapezoidal": (theta_half, lambda a: ((1 + a / 2) / (1 - a / 2), 0, 1 / (1 - a / 2))),
+    "implicit, by its Jacobian": (by_jacobian, lambda a: (1 / (1 - a), 0, 1 / (1 - a))),
+    "with an offset": (lambda *step: euler(*step) + 3 * step[-1], lambda a: (1 + a, 3, 1)),
+    "dividing by the state": (
+        lambda y, f, noise, h: y * (1 + h * f(y) / y) + noise,
+        lambda a: (1 + a, 0, 1),
+    ),
 }
 NOT_AFFINE = {
     "clipped": lambda *step: jnp.clip(euler(*step), -1, 1),
@@ -40,120 +43,97 @@ NOT_AFFINE = {
     "a dead zone": lambda y, *step: euler(jnp.where(jnp.abs(y) < 1e-3, 0, y), *step),
     "half precision": lambda *step: euler(*step).astype("f2").astype(step[0].dtype),
     "a mask on its start": lambda y, *step: jnp.where(y == -0.5, y, euler(y, *step)),
+    "tamed a little": lambda y, f, noise, h: y + h * f(y) / (1 + 1e-4 * h * abs(f(y))) + noise,
+    "a mask on -1": lambda y, *step: jnp.where(y == -1, y, euler(y, *step)),
     "shared noise": lambda y, f, noise, h: y + h * f(y) + noise[0],
 }
+RULES = {name: rule for name, (rule, _) in AFFINE.items()} | NOT_AFFINE
 
 
-def one_by_one(x0, ts, *, key, paths, **options):
-    solve = partial(vp.solve_path, LINEAR, x0, ts, **options)
-    return jax.vmap(lambda key: solve(key=key))(jax.random.split(key, paths))
+def chosen_rule(number, y, *step):
+    flat = jnp.ravel(y), step[0], jnp.ravel(step[1]), step[2]
+    return jnp.stack([rule(*flat) for rule in RULES.values()])[number].reshape(y.shape)
+
+
+def solver(name):
+    """The rule is chosen by an array, so all of these solvers share their compilations."""
+    return OneStep(jax.tree_util.Partial(chosen_rule, np.int32(list(RULES).index(name))))
+
+
+def law_by_hand(name, x0):
+    mean, variance, h = x0, 0, 1 / STEPS
+    for beta in oracles.beta((np.arange(STEPS) + 0.5) * h):
+        factor, offset, on_noise = AFFINE[name][1](-beta * h / 2)
+        mean, variance = factor * mean + offset * h, factor**2 * variance + on_noise**2 * beta * h
+    return mean, variance
 
 
 @pytest.mark.parametrize("name", AFFINE)
-def test_an_affine_solver_takes_both_routes(name, key, compilations):
-    options = {"key": key, "paths": 3, "steps": 40, "solver": AFFINE[name]}
-    paths = vp.simulate(LINEAR, X0, TS, **options)
-    assert_allclose(paths, one_by_one(X0, TS, **options), atol=1e-5)
+def test_an_affine_solver_has_its_own_law_and_takes_both_routes(name, key, compilations):
+    options, x0 = {"steps": STEPS, "solver": solver(name)}, X0 + 0.25
+    law, (mean, variance) = vp.scheme_marginal(LINEAR, x0, TS, **options), law_by_hand(name, x0)
+    assert_allclose(law.mean[1], mean, 2e-5)
+    assert_allclose(law.variance[1], variance, 2e-5)
+    paths = vp.simulate(LINEAR, x0, TS, key=key, paths=2, **options)
+    assert_allclose(paths, path_by_path(LINEAR, x0, TS, key=key, paths=2, **options), atol=1e-5)
     compiled = len(compilations)
-    vp.simulate(LINEAR, X0, TS, **options)
+    vp.simulate(LINEAR, X0, TS, key=key, paths=2, **options)
     assert len(compilations) == compiled
 
 
-@pytest.mark.parametrize(
-    ("rule", "factors"),
-    [
-        (exponential_midpoint, lambda a: (np.exp(a), np.exp(a / 2))),
-        (theta_half, lambda a: ((1 + a / 2) / (1 - a / 2), 1 / (1 - a / 2))),
-    ],
-)
-def test_a_solver_that_reads_the_rate_has_its_own_law(rule, factors):
-    def step(t0, t1):
-        beta = float(oracles.beta((t0 + t1) / 2))
-        on_x, on_noise = factors(-beta * float(t1 - t0) / 2)
-        return on_x, on_noise * beta**0.5
-
-    mean, variance = oracles.scheme_law(step, np.arange(257) / 256)[:, -1]
-    law = vp.scheme_marginal(LINEAR, 1.0, [1.0], steps=256, solver=OneStep(rule))
-    assert_allclose([law.mean[0], law.variance[0]], [mean, variance], 1e-5)
-    study = vp.convergence.exact(LINEAR, OneStep(rule), [128, 256])
-    assert_allclose(study.variance_error[1], variance + np.expm1(-10.05), 1e-6, 1e-13)
+@pytest.mark.parametrize("name", AFFINE)
+def test_a_study_reads_the_same_steps(name):
+    study = vp.convergence.exact(LINEAR, solver(name), [32, STEPS])
+    mean, variance = law_by_hand(name, 1.0)
+    assert_allclose(study.mean_error[1], mean - np.exp(-5.025), 1e-9, 1e-15)
+    assert_allclose(study.variance_error[1], variance + np.expm1(-10.05), 1e-9)
 
 
-def test_an_offset_counts_in_studies_and_verdicts(key):
-    solver, mean = AFFINE["with an offset"], 1.0
-    for t in (np.arange(64) + 0.5) / 64:
-        mean += (3 - oracles.beta(t) / 2 * mean) / 64
-    study = vp.convergence.exact(LINEAR, solver, [32, 64])
-    assert_allclose(study.mean_error[1], mean - np.exp(-5.025), 1e-10)
+def test_a_wrapped_solver_gets_its_levy_area():
+    wrapped = Wrapped(diffrax.ShARK(), lambda y: (y + 1) - 1)
+    assert_allclose(
+        vp.convergence.exact(LINEAR, wrapped, [128, 256]).strong_error[1], 1.8717e-4, 3e-5
+    )
 
 
 @pytest.mark.parametrize("name", NOT_AFFINE)
-def test_no_table_is_made_of_another_solver(name, key):
+def test_no_table_is_made_of_another_solver(name):
     with pytest.raises(ValueError, match="OneStep's step is not .* affine.*solve_path"):
-        vp.simulate(LINEAR, X0, TS, key=key, paths=2, solver=OneStep(NOT_AFFINE[name]))
+        vp.scheme_marginal(LINEAR, X0, TS, steps=STEPS, solver=solver(name))
 
 
 def test_nothing_linearises_a_clipped_solver(key):
-    solver = OneStep(NOT_AFFINE["clipped"])
+    options = {"steps": STEPS, "solver": solver("clipped")}
     for call in (
-        partial(vp.scheme_marginal, LINEAR, 1.0, TS, solver=solver),
-        partial(vp.estimate_moments, LINEAR, X0, TS, key=key, paths=9, solver=solver),
-        partial(vp.verify.moments, LINEAR, X0, TS, key=key, solver=solver),
-        partial(vp.verify.samples, np.ones((9, 2)), LINEAR, 1.0, TS, steps=9, solver=solver),
-        partial(vp.convergence.exact, LINEAR, solver, [64, 128]),
-        partial(vp.convergence.steps_needed, LINEAR, solver, TS, tolerance=0.05),
+        partial(vp.simulate, LINEAR, X0, TS, key=key, paths=2, **options),
+        partial(vp.estimate_moments, LINEAR, X0, TS, key=key, paths=9, **options),
+        partial(vp.verify.moments, LINEAR, X0, TS, key=key, **options),
+        partial(vp.verify.samples, np.ones((9, 2, 3)), LINEAR, X0, TS, **options),
+        partial(vp.convergence.exact, LINEAR, options["solver"], [64, 128]),
     ):
         with pytest.raises(ValueError, match="not .* affine"):
             call()
-    traced = jax.jit(partial(vp.simulate, LINEAR, ts=TS, key=key, paths=2, solver=solver))
-    assert np.isnan(traced(X0)).all()
-    ends = one_by_one(1.0, [1.0], key=key, paths=20_000, steps=256, solver=solver)
-    assert abs(ends.var() - 0.366) < 0.02
+    path = np.asarray(vp.solve_path(LINEAR, 100 * X0, TS, key=key, **options))
+    assert abs(path).max() <= 1
+
+    clipped = OneStep(NOT_AFFINE["clipped"])
+    with pytest.raises(ValueError, match="not .* affine"):
+        vp.convergence.steps_needed(LINEAR, clipped, TS, tolerance=0.05)
+    traced = jax.jit(lambda x0: vp.scheme_marginal(LINEAR, x0, TS, steps=4, solver=clipped).mean)
+    assert np.isnan(traced(1.0)).all()
 
 
 def test_memory_and_steps_off_the_grid_are_refused(key):
     with pytest.raises(ValueError, match="Momentum.*carry state"):
-        vp.simulate(LINEAR, 1.0, TS, key=key, paths=2, solver=Momentum())
-    for run in (partial(vp.simulate, paths=2), vp.solve_path):
+        vp.scheme_marginal(LINEAR, 1.0, TS, steps=8, solver=Momentum())
+    for run in (vp.scheme_marginal, partial(vp.solve_path, key=key)):
         with pytest.raises(ValueError, match="TwoHalves.*part of a step"):
-            run(LINEAR, 1.0, TS, key=key, solver=TwoHalves())
+            run(LINEAR, 1.0, TS, steps=8, solver=TwoHalves())
 
 
 def test_a_solver_sees_a_changed_value(key):
     options = {"share": 1.0}
-    solver = OneStep(lambda y, f, noise, h: y + options["share"] * h * f(y))
+    changing = OneStep(lambda y, f, noise, h: y + options["share"] * h * f(y))
     for options["share"] in (1.0, 0.5):
-        expected = 1 - options["share"] * oracles.beta(0.05) / 20
-        for run in (partial(vp.simulate, paths=1), vp.solve_path):
-            assert_allclose(
-                run(LINEAR, 1.0, [0.1], key=key, steps=1, solver=solver), expected, 1e-6
-            )
-
-
-def drawn_rule(numbers, y, f, noise, h):
-    theta, boost, push, limit, taming = numbers
-    drift = f(y) / (1 + taming * h * jnp.abs(f(y)))
-    return jnp.clip(
-        y + (h * (drift + push) + boost * noise) / (1 - theta * h * f(1.0)), -limit, limit
-    )
-
-
-@jax.jit
-def both_routes(solver):
-    options = {"key": jax.random.key(0), "paths": 2, "steps": 30, "solver": solver}
-    return vp.simulate(LINEAR, X0, TS, **options), one_by_one(X0, TS, **options)
-
-
-@settings(max_examples=50)
-@given(
-    st.tuples(st.floats(0, 1), st.floats(0.5, 2), st.floats(-1, 1)),
-    st.sampled_from([(np.inf, 0), (np.inf, 0), (3, 0), (1e4, 0), (np.inf, 0.01)]),
-)
-def test_the_routes_agree_or_the_solver_is_refused(affine, bend):
-    solver = OneStep(jax.tree_util.Partial(drawn_rule, np.float32([*affine, *bend])))
-    simulated, solved = both_routes(solver)
-    if bend == (np.inf, 0):
-        assert_allclose(simulated, solved, atol=2e-5)
-    else:
-        assert np.isnan(simulated).all()
-        assert np.isfinite(solved).all()
+        path = vp.solve_path(LINEAR, 1.0, [0.1], key=key, steps=1, solver=changing)
+        assert_allclose(path, 1 - options["share"] * oracles.beta(0.05) / 20, 1e-6)

@@ -1,4 +1,4 @@
-"""Solvers as users write them."""
+"""Solvers as users write them, and the route that takes any of them."""
 
 from collections.abc import Callable
 from typing import ClassVar
@@ -6,6 +6,15 @@ from typing import ClassVar
 import diffrax
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+import vpsde_jax as vp
+
+
+def path_by_path(schedule, x0, ts, *, key, paths, **options):
+    """What `simulate` promises to return."""
+    keys = jax.random.split(key, paths)
+    return np.stack([vp.solve_path(schedule, x0, ts, key=own, **options) for own in keys])
 
 
 class OneStep(diffrax.AbstractItoSolver):

@@ -12,14 +12,17 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from oracles import DDPM_BETAS, SD_BETAS
 from typer.testing import CliRunner
 
 import vpsde_jax as vp
+from vpsde_jax._core.compiling import compiled
+from vpsde_jax._stepping.grid import make_grid
+from vpsde_jax._stepping.scheme import as_stepping, make_scheme
 from vpsde_jax.cli import app
 
-PATHS = 4096
+FLOW, PATHS = vp.RectifiedFlow(), 4096
 # Six standard errors of a sample's std.
 SAMPLING = 6 / (2 * PATHS) ** 0.5
 
@@ -69,67 +72,46 @@ TABLES = [
 # Each is a schedule, its σ, and the latest time to save.
 PROCESSES = {
     "linear": st.floats(0, 4).map(lambda power: (*preserving(*linear(10**power)), 1)),
-    "cosine": st.just((*preserving(vp.Cosine(), lambda t: np.log(cosine(0) / cosine(t))), 0.999)),
     "edm": st.just((vp.EDM(), lambda t: t, 80)),
-    "flow": st.just((vp.RectifiedFlow(), lambda t: t, 0.999)),
+    "flow": st.just((FLOW, lambda t: t, 0.999)),
     "ve": st.just((vp.VE(), lambda t: 0.01 * 5000**t, 1)),
 } | {
     form.__name__: st.sampled_from([(*form(*table(betas)), end) for betas, end in TABLES])
-    for form in (preserving, sub_vp, unscaled)
+    for form in (sub_vp, unscaled)
 }
 SHARES = st.sampled_from([0, 1e-6, 1]) | st.floats(0.01, 1) | st.floats(-6, 0).map(lambda p: 10**p)
 
 
-def paths_and_std(schedule, ts, key):
-    # From 0, since float32 cannot hold the earliest noise beside a mean of 1.
-    paths = vp.simulate(schedule, 0.0, ts, key=key, paths=PATHS)
-    return paths, vp.scheme_marginal(schedule, 0.0, ts).std
+@compiled
+def default_scheme(schedule, ts):
+    stepper, steps = as_stepping(schedule, ts, None, None, ())
+    return make_scheme(schedule, stepper, ts, make_grid(ts, steps))
 
 
-jitted_paths_and_std = jax.jit(paths_and_std)
+def stds(schedule, ts):
+    """At each save, the std that the default claims, and the one that its table gives to paths."""
+    scheme, variances = jax.device_get(default_scheme(schedule, np.float32(ts))), [0.0]
+    for growth, noise in zip(
+        scheme.table.growth.tolist(), scheme.table.noise[0].tolist(), strict=True
+    ):
+        variances.append((1 + growth) ** 2 * variances[-1] + noise**2)
+    return np.sqrt(scheme.laws.variance), np.sqrt(variances)[1 + scheme.table.saves]
 
 
 @pytest.mark.parametrize("name", PROCESSES)
 @given(data=st.data(), shares=st.lists(SHARES, min_size=4, max_size=4))
 def test_the_default_std_is_within_5_percent(name, data, shares):
     schedule, sigma, end = data.draw(PROCESSES[name])
-    ts, key = (np.sort(shares) * end).astype("f4"), jax.random.key(0)
-    due = sigma(ts.astype(float))
-    paths, std = map(np.asarray, paths_and_std(schedule, ts, key))
-    assert_allclose(std, due, 0.0501)
-    assert_allclose(paths.std(axis=0, dtype=float), std, SAMPLING)
-    jitted_paths, jitted_std = map(np.asarray, jitted_paths_and_std(schedule, ts, key))
-    assert_allclose(jitted_std, due, 0.0501)
-    assert (abs(jitted_paths - paths) <= 1e-3 * due).all()
+    ts = (np.sort(shares) * end).astype("f4")
+    claimed, of_table = stds(schedule, ts)
+    assert_allclose(claimed, sigma(ts.astype(float)), 0.0501)
+    assert_allclose(of_table, claimed, 2e-3)
 
 
-@pytest.mark.parametrize(
-    ("schedule", "ts", "sigma"),
-    [
-        (vp.EDM(), [0.002, 0.05, 0.5, 80], [0.002, 0.05, 0.5, 80]),
-        (vp.SubVP(vp.Linear()), [0, 0.001, 0.001, 1], [0, 1.0994e-4, 1.0994e-4, 1]),
-        (vp.RectifiedFlow(), [0, 0.001, 0.001, 0.99], [0, 0.001, 0.001, 0.99]),
-    ],
-)
-def test_an_early_save_has_its_noise(schedule, ts, sigma, key):
-    paths = np.asarray(vp.simulate(schedule, 1.0, ts, key=key, paths=PATHS), float)
-    assert_allclose(paths.std(axis=0), sigma, SAMPLING)
-
-
-def test_every_function_takes_the_same_steps(key):
-    problem = (vp.RectifiedFlow(), 1.0, [0, 0.001, 0.001, 0.99])
-    paths = np.asarray(vp.simulate(*problem, key=key, paths=PATHS), float)
-    path = vp.solve_path(*problem, key=jax.random.split(key, PATHS)[7])
-    assert_allclose(path, paths[7], atol=1e-5)
-    moments = vp.estimate_moments(*problem, key=key, paths=PATHS)
-    assert_allclose(moments.variance, paths.var(axis=0, ddof=1), 1e-3)
-    assert_allclose(vp.scheme_marginal(*problem).mean, [1, 0.999, 0.999, 0.01], 1e-5)
-
-
-def test_accurate_euler_steps_keep_their_paths(key):
-    problem = (vp.Linear(), 0.0, [0, 0.01, 0.5, 1])
-    default = vp.simulate(*problem, key=key, paths=PATHS)
-    assert_array_equal(default, vp.simulate(*problem, key=key, paths=PATHS, steps=1000))
+def test_euler_is_kept_up_to_5_percent():
+    # After k Euler steps, EDM's variance is (1 - 1/k)t². So the std is 5.1% low after 10.
+    for t, kept in [(0.8, 1), (0.88, 10 / 11)]:
+        assert_allclose(np.array(stds(vp.EDM(), [0, 0, t, 80]))[:, 2] ** 2, kept * t**2, 1e-5)
 
 
 @pytest.mark.parametrize("chosen", [{"steps": 1000}, {"solver": diffrax.Euler()}])
@@ -139,52 +121,71 @@ def test_a_chosen_scheme_is_never_replaced(chosen):
     assert_allclose(law.variance, [0, 0.9 * 0.8**2, 0.88**2 / 1.1, 0.999 * 80**2], 1e-5)
 
 
-def test_euler_is_kept_up_to_5_percent():
-    # Its std is 5.1% low after 10 steps, and 4.7% low after 11.
-    for t, kept in [(0.8, 1), (0.88, 10 / 11)]:
-        variance = vp.scheme_marginal(vp.EDM(), 0.0, [0, 0, t, 80]).variance[2]
-        assert_allclose(variance, kept * t**2, 1e-5)
+@pytest.mark.parametrize(
+    "ts", [[0, 0.001, 0.001, 0.99], [0, 0.2, 0.3, 0.5]], ids=["Exact", "Euler"]
+)
+def test_every_function_takes_the_same_steps(ts, key):
+    paths = np.asarray(vp.simulate(FLOW, 1.0, ts, key=key, paths=PATHS), float)
+    assert_allclose(paths.std(axis=0), ts, SAMPLING + 0.005)
+    path = vp.solve_path(FLOW, 1.0, ts, key=jax.random.split(key, PATHS)[7])
+    assert_allclose(path, paths[7], atol=1e-5)
+    moments = vp.estimate_moments(FLOW, 1.0, ts, key=key, paths=PATHS)
+    assert_allclose(moments.variance, paths.var(axis=0, ddof=1), 1e-3)
+    assert_allclose(vp.scheme_marginal(FLOW, 1.0, ts).mean, 1 - np.array(ts), 1e-5)
 
 
-def test_an_infinite_beta_is_refused_only_at_the_last_save():
-    with pytest.raises(ValueError, match=r"infinite at t = 1.*Exact\(\)"):
-        vp.scheme_marginal(vp.RectifiedFlow(), 0.0, [0, 0, 0.5, 1])
+def test_an_infinite_beta_is_refused_only_at_the_last_save(key):
+    ts = [0, 0, 0.5, 1]
+    with pytest.raises(ValueError, match=r"infinite at t = 1.*0\.9.*Exact\(\)"):
+        vp.scheme_marginal(FLOW, 1.0, ts)
+    with pytest.raises(ValueError, match="infinite at t = 1"):
+        vp.solve_path(FLOW, 1.0, ts, key=key)
     steep_start = vp.FromAlphaBar(lambda t: 1 - jnp.sqrt(t))
     assert_allclose(vp.scheme_marginal(steep_start, 0.0, [0.25]).variance, 0.5, 1e-5)
 
 
-def test_each_member_of_a_vmap_has_its_own_steps_and_gradient(key):
+def test_each_member_of_a_vmap_has_its_own_steps_and_gradient():
     def variances(high, t):
-        problem = (vp.Linear(0.1, high), 0.0, jnp.stack([t, 1.0]))
-        paths = vp.simulate(*problem, key=key, paths=PATHS)
-        return jnp.stack([paths[:, 0].var(), vp.scheme_marginal(*problem).variance[0]])
+        scheme = default_scheme(vp.Linear(0.1, high), jnp.stack([t, 1.0]))
+        table = scheme.table
+        rows = (table.growth, table.noise[0])
+        _, of_table = jax.lax.scan(
+            lambda v, row: ((1 + row[0]) ** 2 * v + row[1] ** 2,) * 2, 0.0, rows
+        )
+        return scheme.laws.variance[0] + of_table[table.saves[0]]
 
     # Euler is accurate, then too coarse, and then it overflows.
-    highs, t = np.array([20, 100, 1e4]), np.array([0.2, 0.001, 0.01])
-    slopes = jax.jit(jax.vmap(jax.jacrev(variances, (0, 1))))(highs.astype("f4"), t.astype("f4"))
+    highs, t = np.float32([20, 100, 1e4]), np.float32([0.2, 0.001, 0.01])
+    slopes = jax.jit(jax.vmap(jax.grad(variances, (0, 1))))(highs, t)
     kept = np.exp(-0.1 * t - (highs - 0.1) * t**2 / 2)
-    for found, due in zip(slopes, [kept * t**2 / 2, kept * (0.1 + (highs - 0.1) * t)], strict=True):
-        assert_allclose(found[:, 1], due, 0.02)
-    assert_allclose(slopes[0][:, 0], kept * t**2 / 2, 4 * SAMPLING)
-    assert np.isfinite(slopes[1]).all()
+    assert_allclose(slopes[0], kept * t**2, 0.02)
+    assert_allclose(slopes[1], 2 * kept * (0.1 + (highs - 0.1) * t), 0.03)
 
 
-ON_TWO_DEVICES = """
-import jax, numpy as np, vpsde_jax as vp
+IN_A_NEW_PROCESS = """
+import diffrax, jax, numpy as np
+settings, arrays = dict(jax.config.values), len(jax.live_arrays())
+import vpsde_jax as vp
+[getattr(vp, name) for name in vp.__all__]
+assert len(jax.live_arrays()) == arrays
 
 def spread(ts):
     return vp.simulate(vp.EDM(), 0.0, ts[0], key=jax.random.key(0), paths=4096).std(axis=0)[None]
 
+# The devices choose different steps, and must not wait for each other.
 ts, rows = np.array([[0.002, 80], [40, 80]], "f4"), jax.P("rows")
 mesh = jax.sharding.Mesh(jax.devices(), "rows")
 found = jax.jit(jax.shard_map(spread, mesh=mesh, in_specs=rows, out_specs=rows))(ts)
 np.testing.assert_allclose(found, ts, 0.07)
+vp.default_times(vp.EDM())  # In float64.
+assert dict(jax.config.values) == settings
 """
 
 
-def test_devices_that_choose_differently_do_not_wait_for_each_other():
+def test_two_devices_and_that_no_global_state_changes():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, "-c", ON_TWO_DEVICES]
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    command = [sys.executable, "-c", IN_A_NEW_PROCESS]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

@@ -1,47 +1,76 @@
 """`reverse.log_prob`, against SciPy's densities."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special, stats
 
 import vpsde_jax as vp
 
-LINEAR = vp.Linear()
+LINEAR, FLOW = vp.Linear(), vp.RectifiedFlow()
 WEIGHTS, MEANS = [0.3, 0.7], np.array([[-1.5, 0.3], [1.0, 0.0]])
 COVARIANCES = np.array([[[0.1, 0.05], [0.05, 0.2]], [[0.2, -0.15], [-0.15, 0.2]]])
 DATA = vp.Mixture(WEIGHTS, MEANS, COVARIANCES)
 X = np.float32([[-1.5, 0.5], [0.0, 0.0], [1.2, -0.4], [3.0, 1.0]])
 
 
-def density(x, sigma=0.0):
-    laws = map(stats.multivariate_normal, MEANS, COVARIANCES + sigma**2 * np.eye(2))
-    return np.log(np.dot(WEIGHTS, [law.pdf(x) for law in laws]))
+def density(x, sigma=0.0, scale=1.0):
+    laws = map(stats.multivariate_normal, MEANS, scale**2 * COVARIANCES + sigma**2 * np.eye(2))
+    return special.logsumexp(np.log(WEIGHTS) + np.transpose([law.logpdf(x) for law in laws]), -1)
 
 
-def run(schedule, x, data=DATA, **options):
+def run(schedule, x, scale=1.0, **options):
+    data = vp.Mixture(WEIGHTS, MEANS, scale**2 * COVARIANCES)
+
     def score(x, t):
         return data.predict_score(schedule, x, t)
 
     prior = data.noised(schedule, schedule.t_max).log_prob
-    return vp.reverse.log_prob(schedule, score, x, prior=prior, **options)
+    return np.asarray(vp.reverse.log_prob(schedule, score, np.float32(x), prior=prior, **options))
 
 
 @pytest.mark.parametrize(
     ("schedule", "first_sigma"),
-    [(vp.Discrete([0.01, 0.5, 0.99999, 1.0]), 0), (vp.RectifiedFlow(), 0), (vp.VE(0.1), 0.1)],
-    ids=["a table that ends with no signal", "rectified flow", "VE"],
+    [(vp.Discrete([0.01, 0.5, 0.99999, 1.0]), 0), (vp.VE(1.0), 1.0)],
+    ids=["a table that ends with no signal", "noise at time zero"],
 )
 def test_it_is_the_density_at_time_zero(schedule, first_sigma):
     assert_allclose(run(schedule, X), density(X, first_sigma), atol=1e-3)
 
 
-def test_steps_that_are_too_long_are_refused():
-    narrow = vp.Mixture(WEIGHTS, MEANS, 1e-3 * COVARIANCES)
-    with pytest.raises(ValueError, match=r"too long for x\[.*more steps"):
-        run(vp.RectifiedFlow(), np.linspace(*MEANS, 4, dtype=np.float32), narrow, steps=100)
+def near_the_modes(scale):
+    return np.float32(
+        MEANS[[0, 1, 1, 0]] + scale * np.array([[0, 0], [1, -1], [0.2, 0], [-0.5, 0.1]])
+    )
+
+
+def test_narrow_modes_are_right_or_refused():
+    schedule = vp.Discrete([0.01, 0.5, 0.99999, 1.0])
+    for scale, x in [(0.3, np.linspace(*MEANS, 4)), (0.005, near_the_modes(0.005))]:
+        assert_allclose(run(schedule, x, scale), density(x, scale=scale), atol=0.01)
+    with pytest.raises(ValueError, match="too narrow for float32"):
+        run(schedule, near_the_modes(3e-5), 3e-5)
+
+
+def test_a_hundred_steps_are_right_or_refused():
+    assert_allclose(run(FLOW, X, steps=100), density(X), atol=1e-3)
+    with pytest.raises(ValueError, match=r"too long for x\[[12]\].*more steps"):
+        run(FLOW, np.linspace(*MEANS, 4), 0.03, steps=100)
+
+
+def test_a_short_grid_is_taken_as_it_is_whatever_its_error():
+    times = []
+
+    def score(x, t):
+        jax.debug.callback(times.append, t)
+        return -x / (0.01**2 + t**2)
+
+    vp.reverse.log_prob(vp.EDM(), score, np.full((1, 1), 0.01), steps=[80, 2, 2, 0.5, 0])
+    jax.effects_barrier()
+    assert 18 <= len(times) <= 21  # Six for each step, and a few at the start.
+    for node in (0.5, 2, 80):
+        assert np.isclose(times, node, 1e-4).any()
 
 
 def test_a_jump_to_no_signal_is_refused():
@@ -50,7 +79,7 @@ def test_a_jump_to_no_signal_is_refused():
 
 
 def test_hutchinsons_estimate_is_unbiased(key):
-    draws = np.asarray(run(LINEAR, np.tile(X[2], (400, 1)), key=key))
+    draws = run(LINEAR, np.tile(X[2], (400, 1)), key=key)
     assert draws.std() > 0.1
     assert abs(draws.mean() - density(X[2])) < 6 * draws.std() / 20
 
@@ -60,10 +89,10 @@ def test_the_default_prior_under_jit_vmap_and_grad():
     def total(variance, x):
         return vp.reverse.log_prob(vp.EDM(), lambda x, t: -x / (variance + t**2), x).sum()
 
-    x, variances = np.float32([[[0.3, -1.0], [0.2, 0.5]]]), jnp.array([0.25, 2.0])
+    x, variances = np.float32([[[0.3, -1.0], [0.2, 0.5]]]), np.float32([0.25, 2.0])
     both = jax.jit(jax.vmap(jax.value_and_grad(total), (0, None)))
     values, slopes = both(variances, x)
-    v = np.asarray(variances)
+    v = variances
     assert_allclose(values, [stats.norm.logpdf(x, 0, each**0.5).sum() for each in v], atol=2e-3)
     assert_allclose(slopes, np.sum(x**2) / (2 * v**2) - x.size / (2 * v), atol=2e-3)
 
