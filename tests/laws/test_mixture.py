@@ -1,6 +1,8 @@
 """A mixture's density and ideal networks, against Bayes' rule in SciPy."""
 
 import jax
+import jax.numpy as jnp
+import mpmath as mp
 import numpy as np
 import oracles
 import pytest
@@ -96,3 +98,50 @@ def test_the_slope_in_a_weight_of_zero_counts_points_far_from_the_first_mode():
     densities = stats.norm.pdf(0.5, means, stds)
     slopes = jax.grad(lambda mixture: mixture.log_prob(np.array([0.5])))(mixture).weights
     assert_allclose(slopes, densities / (weights @ densities) - 1, 1e-5)
+
+
+LINEAR = vp.Linear()
+PAIR = vp.Mixture([0.3, 0.7], [[-1], [1.5]], [[[0.3]], [[0.2]]])
+
+
+def random_mixture(rng, d):
+    roots = rng.normal(size=(3, d, d))
+    return vp.Mixture(
+        [0.2, 0.5, 0.3], rng.normal(size=(3, d)), roots @ roots.swapaxes(1, 2) + np.eye(d)
+    )
+
+
+@pytest.mark.parametrize("x", [0.3, -40.0, 3000.0])
+@pytest.mark.fully_compiled
+def test_the_score_matches_mpmath_far_in_the_tails(x):
+    def log_density(x):
+        return mp.log(0.3 * mp.npdf(x, -1, mp.sqrt(0.3)) + 0.7 * mp.npdf(x, 1.5, mp.sqrt(0.2)))
+
+    assert_allclose(PAIR.log_prob([x]), float(log_density(x)), 1e-5)
+    assert_allclose(PAIR.score([x])[0], float(mp.diff(log_density, x)), 1e-5)
+    assert np.isfinite(vp.Mixture([0, 1], PAIR.means, PAIR.covariances).score([x]))
+
+
+@pytest.mark.fully_compiled
+def test_memory_grows_as_points_times_coordinates(key):
+    points, size = 2048, 400
+    data = vp.Mixture([1, 1], np.zeros((2, size)), [np.eye(size), 2 * np.eye(size)])
+
+    def denoised(key):
+        return data.predict_x0(LINEAR, data.sample(key, points), jnp.linspace(0, 1, points))
+
+    scratch = jax.jit(denoised).lower(key).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 50 * 4 * points * size
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        (([-1, 2], PAIR.means, PAIR.covariances), "negative"),
+        (([1], [[0, 0]], [[[1, 2], [2, 1]]]), r"\[0\] is not .* positive definite"),
+        (([1], [0], [1]), "shapes"),
+    ],
+)
+def test_bad_parameters_are_refused(parameters, message):
+    with pytest.raises(ValueError, match=message):
+        vp.Mixture(*parameters)

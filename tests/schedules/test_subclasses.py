@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -112,3 +113,14 @@ def test_gamma_is_needed_and_cannot_be_circular():
     for kind in (Missing, Circular):
         with pytest.raises(TypeError, match=f"{kind.__name__} must define gamma"):
             kind()
+
+
+def test_the_host_never_gives_a_subclass_s_method_many_times():
+    def add_noise(x0, noise, t):
+        alpha = np.exp(-t.astype(float))[:, None]
+        return alpha * x0 + np.sqrt(-np.expm1(-2 * t.astype(float)))[:, None] * noise
+
+    vp.verify.noising(add_noise, Constant(), shape=(2,)).assert_passed()
+    line = vp.plot.schedules({"own": Constant()}, "beta").lines[0]
+    assert_allclose(line.get_ydata(), np.full(1001, 2))
+    plt.close("all")

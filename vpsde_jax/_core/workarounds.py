@@ -154,7 +154,7 @@ def with_forward_mode(tree: Result) -> Result:
     return jax.tree.map(changed, tree, is_leaf=has_stages)
 
 
-def step_clock(steps: int, dtype: Any) -> Float[Array, " steps+1"]:
+def counting_times(steps: int, dtype: Any) -> Float[Array, " steps+1"]:
     """The times -steps, ..., -1, 0, with which `diffeqsolve` only counts the steps.
 
     Real times will not do. It refuses the empty steps that pad a grid, and it moves any time that
@@ -163,6 +163,6 @@ def step_clock(steps: int, dtype: Any) -> Float[Array, " steps+1"]:
     return jnp.arange(-steps, 1).astype(dtype)
 
 
-def clock_direction(start: Float[Array, ""], end: Float[Array, ""]) -> Float[Array, ""]:
+def time_direction(start: Float[Array, ""], end: Float[Array, ""]) -> Float[Array, ""]:
     """The sign that makes time run forwards. diffrax gets ShARK, SEA and SRA1 wrong backwards."""
     return jnp.where(end > start, 1, -1).astype(end.dtype)

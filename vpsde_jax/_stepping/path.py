@@ -17,7 +17,7 @@ from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_key, as_state, is_traced
 from .._core.memory import require_memory
 from .._core.numerics import nan_unless
-from .._core.workarounds import step_clock, with_forward_mode, with_invariant_inputs
+from .._core.workarounds import counting_times, with_forward_mode, with_invariant_inputs
 from .._noise.source import Stream
 from .._schedules.base import Schedule, as_save_times
 from .._schedules.time_grid import StepsLike
@@ -193,7 +193,7 @@ def integrate_on_grid(
     """
     count = len(grid.times) - 1
     # diffeqsolve would not keep to the real times, so it is given the numbers -count to 0.
-    numbers = step_clock(count, x.dtype)
+    numbers = counting_times(count, x.dtype)
     solver, span = _OnGrid(stepper, grid.times, path, scheme, first), (numbers[first], numbers[-1])
     steps = {"args": process, "stepsize_controller": _UnitSteps(), "max_steps": count}
     terms = diffrax.ODETerm(_unused_drift)

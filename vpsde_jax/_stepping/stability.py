@@ -74,7 +74,7 @@ def blow_up_error(schedule: Schedule, name: str, end: float, steps: StepsLike) -
     """The refusal, with a number of steps that works."""
     with jax.enable_x64(True):
         times = np.append(np.linspace(0, end, 4097), np.minimum(np.asarray(schedule.knots), end))
-        beta = np.asarray(schedule.beta(times))
+        beta = np.asarray(Schedule.beta(schedule, times))
         # Without decay, it is the growth of the noise that a step must follow.
         growth = float(schedule.diffusion(end)) ** 2 / float(schedule.variance(end))
     what, rate, at = "β", beta.max(), times[beta.argmax()]

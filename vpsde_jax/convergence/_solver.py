@@ -211,7 +211,8 @@ def _run_study(
             results.append(measure(scheme, truth, start))
             if progress is not None:
                 progress(int(counts[: index + 1].sum()), int(counts.sum()))
-        rounding = _ROUNDING * float(schedule.sigma(ts[0]) + abs(start) * schedule.alpha(ts[0]))
+        size = Schedule.sigma(schedule, ts[0]) + abs(start) * schedule.alpha(ts[0])
+        rounding = _ROUNDING * float(size)
 
     def order(errors: np.ndarray, noise: np.ndarray) -> Order:
         if stepper.is_exact:

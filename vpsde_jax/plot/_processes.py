@@ -48,7 +48,7 @@ def schedules(
     lines, peaks = [], []
     for (label, schedule), end in zip(named.items(), ends, strict=True):
         t = np.linspace(0, end, _POINTS)
-        values = np.asarray(getattr(schedule, quantity)(t))
+        values = np.asarray(getattr(Schedule, quantity)(schedule, t))
         style: dict[str, Any] = style_of(ax, str(label)) | {"marker": ""}
         lines += ax.plot(t, values, label=str(label), **style)
         peaks.append(values.max(initial=0, where=np.isfinite(values)))

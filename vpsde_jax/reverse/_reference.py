@@ -53,7 +53,7 @@ def exact_flow(
         raise ValueError(f"x must have shape (batch, {mixture.means.shape[1]}), not {x.shape}.")
     with jax.enable_x64(True):
         ends = np.array([t_start, t_end], np.float64)
-        alpha, sigma = np.asarray(schedule.alpha(ends)), np.asarray(schedule.sigma(ends))
+        alpha, sigma = np.asarray(schedule.alpha(ends)), np.asarray(Schedule.sigma(schedule, ends))
         radii, angles = np.hypot(alpha, sigma), np.arctan2(sigma, alpha)
         velocity = partial(_velocity, mixture.components)
         return radii[1] * follow_in_scipy(velocity, np.asarray(x) / radii[0], angles, _TOLERANCE)

@@ -24,7 +24,7 @@ from .._core.inputs import Numbers, as_key, as_state, is_traced
 from .._core.memory import require_memory
 from .._core.numerics import differentiated_as, nan_unless
 from .._core.snapshot import Snapshot
-from .._core.workarounds import clock_direction, with_invariant_inputs
+from .._core.workarounds import time_direction, with_invariant_inputs
 from .._schedules.base import Schedule, as_schedule
 from .._schedules.time_grid import KARRAS_POWER, LEAST_NOISE, StepsLike, infinite_rate_error
 from .._stepping.brownian import GridBrownianPath
@@ -235,7 +235,7 @@ def _take_scheme(
 ) -> tuple[Float[Array, "saves batch *shape"], Refusals]:
     """The states at the saves, by the caller's own scheme."""
     (stepper, nodes, controller), noisy = scheme, key is not None
-    direction = clock_direction(ends[0], ends[1])
+    direction = time_direction(ends[0], ends[1])
     grid, first = grid_between(direction * ends, direction * nodes[1:-1], direction * saves)
     process = _Reverse(Forward(schedule), score, noisy, direction)
 
@@ -399,7 +399,7 @@ def _in_order(xp: Any, ts: Float[Any, " saves"], ends: Float[Any, "2"]) -> Bool[
 
 
 def require_finite_noise(schedule: Schedule, ends: Float[Any, "2"]) -> None:
-    if not is_traced(sigma := schedule.sigma(ends)) and np.isinf(sigma).any():
+    if not is_traced(sigma := Schedule.sigma(schedule, ends)) and np.isinf(sigma).any():
         raise ValueError(
             f"σ is infinite at t = {np.max(ends):g} on {schedule}, so the state has no law there. "
             "Stop short of that, or use a process whose σ stays finite, such as the one that it "

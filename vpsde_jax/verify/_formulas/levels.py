@@ -101,7 +101,7 @@ def _variance_preserving(schedule: Schedule, times: np.ndarray) -> Levels:
         # A formula rounds its time. A difference, unlike β, is finite where the signal ends.
         earlier = times * (1 - _FEW_OPS)
         rounding = np.abs(np.asarray(schedule.alpha_bar(earlier)) - alpha_bar)
-        beta_rounding = np.abs(np.asarray(schedule.beta(earlier)) - beta)
+        beta_rounding = np.abs(np.asarray(Schedule.beta(schedule, earlier)) - beta)
     else:
         # A running product rounds once per entry.
         rounding, beta_rounding = alpha_bar * EPS * np.arange(len(times)) / 2, 0
@@ -137,7 +137,7 @@ def _gamma_and_beta(schedule: Schedule, times: np.ndarray) -> tuple[np.ndarray, 
         # A table holds these at its entries, and compiling its formula for any time is slow.
         decays = np.asarray(schedule.decays, np.float64)
         return decays.cumsum(), 2 * len(decays) * decays
-    return np.asarray(schedule.gamma(times)), np.asarray(schedule.beta(times))
+    return np.asarray(Schedule.gamma(schedule, times)), np.asarray(Schedule.beta(schedule, times))
 
 
 def _any_process(schedule: Schedule, times: np.ndarray) -> Levels:
