@@ -11,6 +11,7 @@ Start at `verdict.judge`, which asks the questions in order. From the bottom up,
 
 | File | Job |
 |---|---|
+| `outcome` | `Fault`, which a function named `check_…` raises, and the `Outcome` of a verdict |
 | `host_mixture` | The data, in NumPy |
 | `model` | The perfect model that a sampler is given, and the folder's vocabulary |
 | `runner` | One run of a sampler, and the calls of the model that it makes |
@@ -22,5 +23,5 @@ Start at `verdict.judge`, which asks the questions in order. From the bottom up,
 | `mistakes` | Which mistake would explain a table? |
 | `convergence` | Is the limit right, and what is the order? |
 | `references` | The samplers in `vp.samplers`, and comparing one sampler with another |
-| `outcome` | `Fault`, which a function named `check_…` raises, and the `Outcome` of a verdict |
+| `verdict` | The questions in order, and the faults that no method excuses |
 """

@@ -70,7 +70,7 @@ class Limit(NamedTuple):
 
 
 def judge_limit(runs: Runs, method: Method | None) -> Outcome:
-    """A pass or a doubt, or else a `Fault` is raised. `method` is None if there are no tables."""
+    """Pass or inconclusive, unless a `Fault` is raised. `method` is None without tables."""
     has_reason, linear = bool(method and method.reason), runs.is_linear()
     if runs.ignores_steps:
         if has_reason and runs.first_count == runs.counts.most < _MOST_STEPS:

@@ -19,7 +19,7 @@ from .table import FLOAT32, Column, Mask, Table, beyond_chance, previous
 
 # Relative. score_sde and its heirs stop at t = 0.001, but size their steps as if they went on to 0.
 RATE_ALLOWANCE = 2e-3
-# With the first count, and still with the second, no general solver looks exact on a point.
+# With 7 steps, and up to 30, a general ODE solver such as RK4 is visibly inexact on a point.
 LONG_STEPS, MOST_LONG_STEPS = 7, 30
 INVERSION = "DDIM's inversion"
 
@@ -61,7 +61,7 @@ class Method:
 
     @functools.cached_property
     def long_steps(self) -> OnAPoint:
-        """The same, or a count with longer steps if those are too short to show a mistake."""
+        """`first_unexplained`, or the sampler at fewer steps if those hide a mistake."""
         first = self.first_unexplained
         point = self.at(LONG_STEPS) if first.table.count > MOST_LONG_STEPS else None
         return first if point is None or point.exact else point

@@ -3,8 +3,12 @@
 A sampler is compared with the references, to name it, and with the caller's `like`. Two samplers
 are the same if their tables are: the times of their calls, their steps' weights and their noise.
 
-To add a reference, write it as `heun` is written, on the pairs of nodes that `_steps` gives. Export
-it from `samplers.py`, and list it in `_candidates` so that verdicts can name it.
+To add a reference, write it as `heun` is written. `_steps` gives the two ends of each step as
+`Node`s, each a time with its α and σ. For a node inside a step, use `model.host_schedule.at`.
+Export the function from `samplers.py`. For verdicts to name it, add it to `_candidates`.
+
+A candidate is replayed with every call's time as a step's end. So a method that calls the model
+inside a step, such as a midpoint rule, is judged rightly but is not named.
 """
 
 from collections.abc import Iterator
@@ -138,7 +142,10 @@ def _ddim_step(
 
 
 def _level_ratio(now: Node, then: Node) -> float:
-    """σ/α after the step over σ/α before it."""
+    """σ/α after the step over σ/α before it.
+
+    It is 0 for a step from α = 0 or to σ = 0, in which a method must drop to order 1.
+    """
     return then.sigma * now.alpha / (now.sigma * then.alpha) if then.sigma and now.alpha else 0.0
 
 
@@ -217,7 +224,7 @@ def _candidates(point: OnAPoint) -> dict[str, Sampler]:
     if point.table.noisy and point.like_ddpm[point.descends].all():
         eta = 1.0  # Whichever of its variances it has.
     name = {0.0: "DDIM", 1.0: "DDPM, or ancestral sampling"}.get(eta, f"DDIM with η = {eta:g}")
-    if point.table.remembers:
+    if point.table.remembers:  # As any method with stages or a history does.
         return {"EDM's Heun": heun, "DPM-Solver++(2M)": dpmpp_2m, name: partial(ddim, eta=eta)}
     if point.exact:
         return {name: partial(ddim, eta=eta)}

@@ -35,7 +35,7 @@ class StepCounts:
         self.most = entries or MAX_STEPS
         self._grids: dict[int, np.ndarray] = {}
         if steps is None:
-            self.judged = self.within_table(_DEFAULT_COUNTS)
+            self.judged = self.at_most_entries(_DEFAULT_COUNTS)
             return
         items = list(steps) if isinstance(steps, list | tuple) or np.ndim(steps) else [steps]
         if not items:
@@ -58,7 +58,7 @@ class StepCounts:
             self._grids[len(item) - 1] = np.asarray(item)
         self.judged = sorted(self._grids)
 
-    def within_table(self, counts: Iterable[int]) -> list[int]:
+    def at_most_entries(self, counts: Iterable[int]) -> list[int]:
         return sorted({min(count, self.most) for count in counts})
 
     def argument(self, count: int) -> Any:
@@ -270,7 +270,7 @@ class Runs:
         """A count that works, with a finite result if there is such a count, and its run."""
         judged = sorted(self.judged, key=lambda n: (n < _USUAL_COUNT, abs(n - _USUAL_COUNT)))
         found = None
-        for count in [*judged, *self.counts.within_table((FEWEST_FOR_A_LIMIT, 1000))]:
+        for count in [*judged, *self.counts.at_most_entries((FEWEST_FOR_A_LIMIT, 1000))]:
             if count not in self.raised and (run := self._short_run(count)) is not None:
                 if run.complaint or np.isfinite(run.ends).all():
                     found = count, run

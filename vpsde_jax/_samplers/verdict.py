@@ -34,18 +34,18 @@ class Claims(NamedTuple):
     """What the caller says of the sampler."""
 
     order: float | None
-    like: bool  # Whether it was held to another sampler, and equals it.
-    t_start: bool  # Whether its start was given.
+    equals_like: bool  # Whether it was held to another sampler, and equals it.
+    start_given: bool
 
     @property
     def reason(self) -> str | None:
-        if self.like:
+        if self.equals_like:
             return "The sampler is a method of its own."
         return "The sampler has the order that it claims." if self.order else None
 
 
 def judge(runs: Runs, claims: Claims) -> Outcome:
-    """A pass or a doubt. A failure is raised as a `Fault`."""
+    """A pass, or an inconclusive outcome. A failure is raised as a `Fault`."""
     for count in runs.judged:
         found, raised = runs.on_mixture(count), runs.raised.get(count)
         if raised is not None and not raised.refusal:
@@ -53,7 +53,7 @@ def judge(runs: Runs, claims: Claims) -> Outcome:
         if found is not None:
             _check_calls(runs, found.run, count)
     outcome = _from_tables(runs, claims) if runs.has_table else _from_results(runs, claims)
-    if claims.like and outcome.verdict == "pass":
+    if claims.equals_like and outcome.verdict == "pass":
         return outcome._replace(message=f"{outcome.message} It equals `like`.")
     return outcome
 
@@ -192,7 +192,7 @@ def _check_noisy_end_is_reached(runs: Runs, claims: Claims) -> None:
         level = schedule.level(highest)
         if highest >= _NEAR_THE_START * leading * top:
             continue
-        if not runner.inverts and (claims.t_start or level < _PURE_NOISE):
+        if not runner.inverts and (claims.start_given or level < _PURE_NOISE):
             diagnosis = (
                 f"call 1 names {describe(times[0])}, but sampling starts at {describe(top)}, so "
                 "part of the schedule is skipped. The timesteps may not be respaced, or the model "

@@ -81,9 +81,9 @@ class Schedule(eqx.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        ours = next(base for base in cls.__mro__ if base.__module__.startswith("vpsde_jax."))
-        for name in _DERIVED if ours is Schedule else _DERIVED + _DEFINING:
-            if getattr(cls, name) is not getattr(ours, name):
+        ours = [base for base in cls.__mro__ if base.__module__.startswith("vpsde_jax.")]
+        for name in _DERIVED if ours == [Schedule] else _DERIVED + _DEFINING:
+            if next(base for base in cls.__mro__ if name in vars(base)) not in ours:
                 raise TypeError(
                     f"{cls.__name__} defines {name}, which could disagree with the rest of the "
                     "schedule. Subclass Schedule itself, and define only t_max, gamma(t) = -log α "

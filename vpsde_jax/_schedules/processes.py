@@ -8,8 +8,10 @@
 Each class's docstring gives its α and σ, or its β. The formulas are arranged so that they never
 subtract nearly equal numbers, which keeps float32 accurate near both ends and over short steps.
 
-To add a closed form, inherit from `Parametric`, and give `_beta`, `_gamma`, `_sigma` and
-`_diffusion_squared`. With `VariancePreserving` as a second base, the first two are enough.
+To add a closed form, copy `VE`, or `Cosine` if it preserves the variance. That has all that a
+`Parametric` needs: `t_max`, the parameters, `_admissible` and `_requirement` to check them, and the
+formulas. If α reaches 0, β and γ must be exactly +∞ at `t_max`, which a plain formula misses in
+float32. For that, use `_time_left` and `_infinite_at_one` on t/t_max.
 """
 
 from typing import Any, ClassVar
@@ -285,7 +287,11 @@ class EDM(Parametric, _Undecayed):
 
 
 class RectifiedFlow(Parametric):
-    """α = 1 - t and σ = t, as in flow matching. β is infinite at 1. A shift is a grid of times."""
+    """α = 1 - t and σ = t, as in flow matching. β is infinite at 1.
+
+    A timestep shift, as in Stable Diffusion 3, is no parameter of the process. It is a grid of
+    times, from `time_grid(..., shift=)`.
+    """
 
     t_max = 1.0
     _requirement: ClassVar[str] = "it has no parameters"

@@ -1,8 +1,8 @@
 """From evidence to a report. Every verdict on samples ends here.
 
 The false alarms are shared by Bonferroni's rule, twice: here among the findings, and in
-`Finding.fails` among each finding's tests. The single coordinates' means, stds and slopes get a
-large share each, since the power of a run on a small state rests on them.
+`Finding.fails` among each finding's tests. The single coordinates' means, stds and fitted factors
+on x₀ get a large share each, since the power of a run on a small state rests on them.
 """
 
 import functools
