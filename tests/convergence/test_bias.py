@@ -17,7 +17,7 @@ def test_bias_is_in_units_of_sigma():
     assert_allclose(bias, [[0.5, 0], [0.5, 0]])
 
 
-@pytest.mark.parametrize("tolerance", [0.3, 0.01])
+@pytest.mark.parametrize("tolerance", [0.3, 0.1])
 def test_steps_needed_is_the_fewest(tolerance):
     def bias(steps):
         grid = np.union1d(np.arange(steps + 1) / steps, [0.03])
@@ -26,10 +26,10 @@ def test_steps_needed_is_the_fewest(tolerance):
         ]
         alpha = np.exp(-oracles.gamma(np.array([0.03, 1])))
         sigma = np.sqrt(1 - alpha**2)
-        return max(abs(3 * (mean - alpha) / sigma).max(), abs(np.sqrt(variance) / sigma - 1).max())
+        return max(abs(300 * (mean - alpha) / sigma).max(), abs(np.sqrt(variance) / sigma - 1).max())
 
     needed = vp.convergence.steps_needed(
-        LINEAR, diffrax.Euler(), [0.03, 1], tolerance=tolerance, x0=[0, -3.0]
+        LINEAR, diffrax.Euler(), [0.03, 1], tolerance=tolerance, x0=[0, -300.0]
     )
     assert bias(needed) <= tolerance < min(map(bias, range(max(needed - 12, 1), needed)))
 

@@ -84,6 +84,13 @@ def test_hutchinsons_estimate_is_unbiased(key):
     assert abs(draws.mean() - density(X[2])) < 6 * draws.std() / 20
 
 
+def test_the_default_prior_has_the_last_sigma_alone():
+    # Under the score of N(0, 1), a variance-preserving flow stands still.
+    short, sigma = vp.Linear(1.0, 1.0), (1 - np.exp(-1)) ** 0.5
+    found = vp.reverse.log_prob(short, lambda x, t: -x, X)
+    assert_allclose(found, stats.norm.logpdf(X, 0, sigma).sum(axis=1), atol=1e-4)
+
+
 def test_the_default_prior_under_jit_vmap_and_grad():
     # The score -x/(v + t²) is that of N(0, v), and by σ = 80 that is all but N(0, σ²).
     def total(variance, x):

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import vpsde_jax as vp
 from vpsde_jax._noise.source import PathKeys
 from vpsde_jax._stepping.terms import Forward
+from vpsde_jax.verify._moments import default_euler_is_within
 
 LINEAR = vp.Linear()
 # Those at which the default times or Euler's steps meet something special.
@@ -70,6 +71,12 @@ def test_an_unstable_grid_is_judged_and_its_remedy_counts_equal_steps(key):
     assert "grid of 4 steps" in report.message
     assert f"{report.steps_needed} equal steps" in report.message
     assert json.loads(json.dumps(report.to_dict()))["settings"]["steps"] == grid
+
+
+def test_the_default_s_bias_is_that_of_the_start_furthest_from_zero():
+    # At t = 0.1, Euler's mean is 0.0014σ off for each unit of x₀.
+    assert default_euler_is_within(LINEAR, [1.0, -10.0], [0.1, 1.0], 0.05)
+    assert not default_euler_is_within(LINEAR, [1.0, -100.0], [0.1, 1.0], 0.05)
 
 
 def test_few_paths_are_inconclusive(key):

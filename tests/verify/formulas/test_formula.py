@@ -267,6 +267,8 @@ def test_times_at_which_the_formula_is_infinite_are_left_out():
         ("one or two arrays", {"given": (), "returns": "xt"}),
         ("t alone", {"given": ("xt",), "returns": "snr"}),
         ("no time at which", {"given": ("xt",), "returns": "x0"}),
+        ("no time at which", {"given": ("xt",), "returns": "noise"}),
+        ("no time at which", {"given": ("noise",), "returns": "xt"}),
         ("no time at which", {"given": ("noise", "score"), "returns": "x0"}),
         ("not a table", {"given": (), "returns": "posterior_variance"}),
         ("Leave out shape", {"given": (), "returns": "snr", "shape": (3,)}),
