@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -47,6 +48,7 @@ def philox(counters: Sequence[Sequence[Any]], key: Sequence[Any]) -> list[Words]
     return states
 
 
+@jax.jit  # An unrolled loop then traces and lowers it once, and not for each use.
 def _philox_round(state: Words, key: Sequence[Any]) -> Words:
     a, b, c, d = state
     return (
@@ -72,6 +74,7 @@ def threefry(counter: tuple[Any, Any], key: UInt32[Array, "2"]) -> Words:
     return a, b
 
 
+@functools.partial(jax.jit, static_argnums=2)  # As for `_philox_round`.
 def box_muller(
     radial: Words, angular: Words, dtype: Any
 ) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
