@@ -1,9 +1,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
-from vpsde_jax._core.numerics import bisect, differentiated_as, epsilon, nan_unless, safe_sqrt
+from vpsde_jax._core.numerics import (
+    bisect,
+    counts_up_to,
+    differentiated_as,
+    epsilon,
+    nan_unless,
+    safe_sqrt,
+)
 
 
 def values_and_slopes(function, *points):
@@ -36,3 +44,10 @@ def test_bisection_finds_the_very_float_or_else_the_end():
     targets = np.float32([0, 1e-30, 0.3, 1e30, 3e30])
     found = jax.jit(lambda: bisect(lambda x: x >= targets, jnp.full(5, 2e30)))()
     assert_array_equal(found, np.float32([0, 1e-30, 0.3, 1e30, 2e30]))
+
+
+@pytest.mark.parametrize("count", [0, 32, 33])
+def test_counts_up_to_takes_places_in_any_order_and_beyond_the_end(count, rng):
+    places = rng.integers(0, 25, count, np.int32)
+    expected = [sum(place <= number for place in places) for number in range(20)]
+    assert counts_up_to(jnp.asarray(places), 20).tolist() == expected

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+_FEW_PLACES = 32  # XLA sums up to this many numbers in one loop.
 
 
 def safe_sqrt(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -40,6 +42,14 @@ def nan_unless(valid: Bool[ArrayLike, "..."], x: Float[Array, "..."]) -> Float[A
 def epsilon(x: Float[Array, "..."]) -> float:
     """The relative spacing of `x`'s floating-point type."""
     return float(jnp.finfo(x.dtype).eps)
+
+
+def counts_up_to(places: Int[Array, " n"], length: int) -> Int[Array, " length"]:
+    """For each number below `length`, how many of `places` are at most that. None is negative."""
+    if len(places) <= _FEW_PLACES:  # A scatter and a long cumsum are eight loops to compile.
+        numbers = jnp.arange(length, dtype=places.dtype)
+        return jnp.sum(places[:, None] <= numbers[None], axis=0, dtype=jnp.int32)
+    return jnp.cumsum(jnp.zeros(length, jnp.int32).at[places].add(1, mode="drop"))
 
 
 def bisect(reached: Callable[[Array], Array], end: Float[Array, "*n"]) -> Float[Array, "*n"]:

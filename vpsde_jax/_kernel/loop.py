@@ -24,6 +24,7 @@ from jaxtyping import Array, Bool, Complex, Float, Int, UInt32
 
 from .._core.compiling import numpy_promotion
 from .._core.meshes import empty_beside, varying_like
+from .._core.numerics import counts_up_to
 from .._core.workarounds import drawn_once
 from .._noise.source import BLOCK, NoiseSource, PathKeys, from_lanes
 from .._stepping.table import StepTable
@@ -76,7 +77,7 @@ class Iterations(NamedTuple):
 
 def next_saves(saves: Int[Array, " times"], count: int) -> Int[Array, " count"]:
     """For each number below `count`, the place of the first save not before it, or of the last."""
-    return jnp.cumsum(jnp.zeros(count, jnp.int32).at[saves[:-1] + 1].add(1, mode="drop"))
+    return counts_up_to(saves[:-1] + 1, count)
 
 
 def run_table(

@@ -19,7 +19,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._core.inputs import is_traced
-from .._core.numerics import epsilon, nan_unless
+from .._core.numerics import counts_up_to, differentiated_as, epsilon, nan_unless
 from .._schedules.base import OVERSHOOT, Schedule
 from .._schedules.time_grid import StepsLike, as_steps, is_grid
 
@@ -42,7 +42,8 @@ def make_grid(ts: Float[Array, " saves"], steps: Any, capacity: int | None = Non
     # An empty step must stay empty under a derivative. So a repeated time is read from its first
     # occurrence, and a time of 0 is a constant.
     numbers = jnp.arange(1, len(ts) + 1)
-    ts = jnp.pad(ts, (1, 0))[lax.cummax(jnp.where(jnp.diff(ts, prepend=0) != 0, numbers, 0))]
+    firsts = lax.cummax(jnp.where(jnp.diff(ts, prepend=0) != 0, numbers, 0))
+    ts = differentiated_as(jnp.pad(ts, (1, 0))[firsts], ts)
     if jnp.ndim(steps):
         return _on_given_times(ts, steps)
     return _on_equal_steps(ts, steps, capacity or steps)
@@ -82,7 +83,7 @@ def _merged(
     taken = jnp.append(False, on_node[:-1] & (node[:-1] == node[1:]))
     inserted = (~on_node | taken).astype(jnp.int32)
     saves = jnp.clip(node + jnp.cumsum(inserted), 0, size - 1)
-    shifts = jnp.cumsum(jnp.zeros(size, jnp.int32).at[saves].add(inserted))
+    shifts = counts_up_to(jnp.where(inserted, saves, size), size)
     return jnp.arange(size, dtype=jnp.int32) - shifts, saves
 
 

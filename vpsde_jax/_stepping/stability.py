@@ -53,7 +53,7 @@ def is_stable(
     inflated, deflated = variance > 2 * exact, 2 * variance < exact
     # With no decay no step is stiff, but steps can still miss a surge in the noise.
     surges = (diffusion_squared[1:] > 4 * diffusion_squared[:-1]).at[:_FIRST_STEPS].set(False)
-    after_surge = jnp.append(False, jnp.cumsum(surges) > 0)[grid.saves]
+    after_surge = grid.saves > jnp.where(surges, jnp.arange(len(surges)), len(surges)).min()
     return ~blows_up(stiff, growth, inflated) & ~jnp.any(after_surge & (inflated | deflated))
 
 

@@ -89,16 +89,16 @@ def read_steps(
     shape = (1,) if isinstance(stepper, CustomStepper) and stepper.shape else ()
 
     @jax.vmap
-    def responses(probe: Float[Array, " 2+streams"]) -> Float[Array, " n"]:
+    def responses(probe: Float[Any, " 2+streams"]) -> Float[Array, " n"]:
         x, *normals = (jnp.full(shape, value) for value in probe[1:])
         process = Forward(schedule, origin=probe[0])
         return take_steps(process, stepper, starts, ends, x, normals.__getitem__)
 
     # A probe is an origin, a state and the normals. Measuring the state from an origin of 1 gives
     # the growth c without the cancellation in (1 + c) - 1.
-    units = jnp.eye(2 + stepper.streams, dtype=starts.dtype)
+    units = np.eye(2 + stepper.streams, dtype=starts.dtype)
     if not isinstance(stepper, CustomStepper):
-        growth, *noise = responses(jnp.delete(units, 1, axis=0))
+        growth, *noise = responses(np.delete(units, 1, axis=0))
         return Steps(growth, jnp.zeros_like(growth), jnp.stack(noise))
 
     # A user's solver may add an offset, which one more probe of zeros shows.
