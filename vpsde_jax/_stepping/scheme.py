@@ -110,22 +110,30 @@ def as_stepping(
 
 
 def make_scheme(
-    schedule: Schedule, stepper: Stepper, ts: Array, grid: Grid, x0: Array | None = None
+    schedule: Schedule,
+    stepper: Stepper,
+    ts: Array,
+    grid: Grid,
+    x0: Array | None = None,
+    direct: bool = False,
 ) -> Scheme:
     """Read the solver's steps, compose them, and check them.
 
     A caller who uses no table leaves out `x0`, and then the steps are not checked to be affine.
+
+    A `direct` call is under no transformation, so it has less to compile. It takes no derivatives.
+    And the default's table stays Euler's, for the caller to swap for `exact_table` if `replaced`.
     """
     spans = grid.times[:-1], grid.times[1:]
     steps = read_steps(schedule, stepper, *spans)
-    table, maps, boost = _tabulated(schedule, grid, steps)
+    table, maps, boost = _tabulated(schedule, grid, steps, direct)
     steppable = can_step(schedule, ts, stepper)
 
     def composed(maps: AffineMap) -> AffineMap:
         laws = maps.accumulated().each(lambda field: field[grid.saves])
         if not isinstance(stepper, CustomStepper):
             laws = laws._replace(shift=jnp.zeros_like(ts))  # XLA then need not compose the shifts.
-        return _with_empty_steps(schedule, ts, grid, laws)
+        return laws if direct else _with_empty_steps(schedule, ts, grid, laws)
 
     if isinstance(stepper, DefaultStepper):
         # Euler's steps stay if their std is accurate at every save. Otherwise Exact's replace them,
@@ -135,7 +143,8 @@ def make_scheme(
         euler = composed(maps.each(lambda field: jnp.where(tame, field, 0)))
         exact = schedule.map_to(ts)
         keep = tame.all() & (jnp.abs(euler.std - exact.std) <= DEFAULT_ACCURACY * exact.std).all()
-        table = StepTable(*_exact_rows_unless(keep, table[:2], schedule, grid), grid.saves)
+        if not direct:
+            table = StepTable(*_exact_rows_unless(keep, table[:2], schedule, grid), grid.saves)
         laws = jax.tree.map(partial(jnp.where, keep), euler, exact)
         steppable &= jnp.isfinite(exact.variance).all()
         return Scheme(table, laws, boost, steppable, replaced=~keep)
@@ -153,23 +162,26 @@ def _exact_rows_unless(
     keep: Bool[Array, ""], rows: tuple[Array, Array], schedule: Schedule, grid: Grid
 ) -> tuple[Array, Array]:
     """A table's growth and noise: `rows` if they are kept, and otherwise Exact's."""
+    return jax.lax.cond(keep, lambda: rows, lambda: exact_table(schedule, grid)[:2])
 
-    def exact_rows() -> tuple[Array, Array]:
-        taken = read_steps(schedule, Stepper(Exact()), grid.times[:-1], grid.times[1:])
-        return _tabulated(schedule, grid, taken)[0][:2]
 
-    return jax.lax.cond(keep, lambda: rows, exact_rows)
+def exact_table(schedule: Schedule, grid: Grid) -> StepTable:
+    """The table of Exact's steps."""
+    steps = read_steps(schedule, Stepper(Exact()), grid.times[:-1], grid.times[1:])
+    return _tabulated(schedule, grid, steps)[0]
 
 
 def _tabulated(
-    schedule: Schedule, grid: Grid, steps: Steps
+    schedule: Schedule, grid: Grid, steps: Steps, direct: bool = False
 ) -> tuple[StepTable, AffineMap, Float[Array, " rows"]]:
     """The steps as the kernel's table and as maps, and the boost that the table's noise has."""
     # Row 0 takes x₀ to the marginal at time 0.
     start = schedule.map_to(jnp.zeros((), steps.growth.dtype))
     noise = jnp.pad(steps.noise, ((0, 0), (1, 0))).at[0, 0].set(start.std)
     rows = Steps(jnp.append(start.growth, steps.growth), jnp.pad(steps.offset, (1, 0)), noise)
-    maps, boost = _with_silent_steps(schedule, grid, rows.maps)
+    maps, boost = rows.maps, jnp.ones_like(rows.growth)
+    if not direct:
+        maps, boost = _with_silent_steps(schedule, grid, maps)
     return StepTable(rows.growth, noise * boost, grid.saves), maps, boost
 
 
@@ -204,9 +216,11 @@ def _with_empty_steps(schedule: Schedule, ts: Array, grid: Grid, laws: AffineMap
 def can_step(schedule: Schedule, ts: Float[Any, " times"], stepper: Stepper) -> Bool[Array, ""]:
     """Whether the times are in order and in range, and end where the solver can go."""
     # Euler never reads the rates at the last time, so nothing else shows that they are infinite.
-    reachable = stepper.is_exact | jnp.isfinite(jnp.stack(schedule.rates(ts[-1]))).all()
+    # They are read at every save, as the scheme's law reads them, so that both compile as one.
+    beta, diffusion_squared = schedule.rates(ts)
+    reachable = stepper.is_exact | (jnp.isfinite(beta) & jnp.isfinite(diffusion_squared))
     in_order = jnp.all(jnp.diff(ts, prepend=0) >= 0)
-    return reachable & in_order & jnp.isfinite(schedule.variance(ts[-1]))
+    return in_order & (reachable & jnp.isfinite(schedule.map_to(ts).variance))[-1]
 
 
 def require_law(
