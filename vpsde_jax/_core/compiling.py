@@ -20,7 +20,7 @@ from .workarounds import new_view
 _ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
 # How many compilations a function keeps. One of a user's code takes about 10 MB, and a loop can
 # make any number of them.
-_KEPT, _KEPT_OF_USER_CODE = 1024, 16
+KEPT, _KEPT_OF_USER_CODE = 1024, 16
 
 with jax.core.eval_context():
     _NOT_TRACING = get_opaque_trace_state()
@@ -65,7 +65,7 @@ def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., R
         run.__name__ = function.__name__
         return jax.jit(run, compiler_options=options if outermost else None)
 
-    ours, theirs = (functools.lru_cache(kept)(specialise) for kept in (_KEPT, _KEPT_OF_USER_CODE))
+    ours, theirs = (functools.lru_cache(kept)(specialise) for kept in (KEPT, _KEPT_OF_USER_CODE))
 
     @functools.wraps(function)
     def call(*args: Any) -> Result:

@@ -22,17 +22,18 @@ from .._noise.source import PathKeys
 from .._schedules.base import Schedule, as_save_times
 from .._schedules.time_grid import StepsLike, is_grid
 from .._stepping.grid import make_grid
-from .._stepping.scheme import as_stepping, make_scheme, require_law
+from .._stepping.scheme import as_stepping, exact_table, make_scheme, require_law
 from .._stepping.solvers import Solver, Stepper
 from .._stepping.stability import blow_up_error, require_resolved, unresolved
 from .._stepping.table import StepTable
 from .sensitivity import run_differentiably
+from .threads import Shapes, can_use_threads, run_on_threads, start_compiling
 from .tuning import compiled_kernel
 
 _AXIS = "paths"  # Of the mesh over which paths are divided.
-# A run with this many draws takes about a millisecond. Calling the plan and the kernel apart would
-# add a tenth to a quarter of that.
-_FEW_DRAWS = 2**22
+# A run with this many draws takes under a millisecond. Calling the plan and the kernel apart would
+# add a fifth to a half of that.
+_FEW_DRAWS = 2**19
 
 
 class Plan(NamedTuple):
@@ -55,6 +56,10 @@ class _Problem(NamedTuple):
     ts: Array
     steps: Any
     from_rows: bool
+
+    @property
+    def step_count(self) -> int:
+        return len(self.steps) if is_grid(self.steps) else self.steps
 
 
 def simulate(
@@ -93,12 +98,13 @@ def simulate(
     key = as_key(key)
     problem = _as_problem(schedule, x0, ts, steps, solver, from_rows=paths is None)
     paths = as_count(len(problem.x0) if paths is None else paths, "paths", MAX_PATHS)
-    rows = len(problem.ts) + (len(problem.steps) if is_grid(problem.steps) else problem.steps)
     lanes = problem.x0.size * (1 if problem.from_rows else paths)
-    if devices is None and not is_tracing() and rows * lanes <= _FEW_DRAWS:
+    if devices is None and not is_tracing() and problem.step_count * lanes <= _FEW_DRAWS:
         states, sound = _plan_and_run(problem, key, paths)
         if sound:  # If not, `_checked_plan` raises the reason.
             return states
+    elif devices is None:
+        _compile_kernel_ahead(problem, key, paths)
     return run_plan(_checked_plan(problem), key, paths, devices)
 
 
@@ -111,13 +117,18 @@ def prepare(
     *,
     from_rows: bool = False,
     stable_only: bool = True,
+    ahead_of: tuple[PRNGKeyArray, int] | None = None,
 ) -> Plan:
     """Check a simulation's input, and work out all that does not depend on the key.
 
     With `from_rows`, each row of `x0` starts one path. Without `stable_only`, steps that blow up
-    are allowed, for a caller who will report that itself.
+    are allowed, for a caller who will report that itself. `ahead_of` is the key and the paths that
+    `run_plan` will be given, if they are known.
     """
-    return _checked_plan(_as_problem(schedule, x0, ts, steps, solver, from_rows), stable_only)
+    problem = _as_problem(schedule, x0, ts, steps, solver, from_rows)
+    if ahead_of is not None:
+        _compile_kernel_ahead(problem, *ahead_of)
+    return _checked_plan(problem, stable_only)
 
 
 def _as_problem(
@@ -133,11 +144,24 @@ def _as_problem(
     return _Problem(schedule, stepper, x0, ts, steps, from_rows)
 
 
+def _compile_kernel_ahead(problem: _Problem, key: PRNGKeyArray, paths: int) -> None:
+    """Start on the kernel that the plan will need, so that the two compile at once."""
+    _, stepper, x0, ts, _, from_rows = problem
+    means = (len(ts), *(x0.shape[1:] if from_rows else x0.shape))
+    if can_use_threads(key, means):
+        noise = (stepper.streams, problem.step_count + len(ts))
+        start_compiling(Shapes(noise, means, x0.dtype, key.dtype), paths)
+
+
 def _checked_plan(problem: _Problem, stable_only: bool = True) -> Plan:
     schedule, stepper, x0, ts, steps, from_rows = problem
-    plan, checks = _plan(problem, stable_only)
+    direct = not is_tracing()
+    plan, checks = _plan(problem, stable_only, direct)
     if not is_traced(checks):
         steppable, affine, stable, resolved = np.asarray(checks)
+        if plan.replaced:
+            plan = plan._replace(table=_exact_table(schedule, ts, steps)) if direct else plan
+            steppable &= np.isfinite(plan.table.noise).all()
         require_law(schedule, stepper, ts, steppable, affine)
         if not stable:
             raise blow_up_error(schedule, stepper.name, float(ts[-1]), steps)
@@ -147,29 +171,34 @@ def _checked_plan(problem: _Problem, stable_only: bool = True) -> Plan:
 
 
 @compiled
-def _plan(problem: _Problem, stable_only: bool) -> tuple[Plan, Bool[Array, "4"]]:
+def _plan(problem: _Problem, stable_only: bool, direct: bool) -> tuple[Plan, Bool[Array, "4"]]:
     """The plan without its starts, which would be copied, and which checks it passed.
 
     Under a trace nobody can read the checks, so a plan that fails one has NaN for its means.
     """
     schedule, stepper, x0, ts, steps, from_rows = problem
-    scheme = make_scheme(schedule, stepper, ts, make_grid(ts, steps), x0)
+    scheme = make_scheme(schedule, stepper, ts, make_grid(ts, steps), x0, direct)
     magnitude = jnp.abs(scheme.laws.factor) * jnp.max(jnp.abs(x0))
     resolved = ~unresolved(magnitude, scheme.laws.std, x0.dtype).any()
     stable = scheme.stable | (not stable_only)
     start = jnp.zeros(x0.shape[1:], x0.dtype) if from_rows else x0
     means = nan_unless(stable & resolved, scheme.law(start).mean)
-    steppable = scheme.steppable & jnp.isfinite(scheme.table.noise).all()
-    checks = jnp.stack([steppable, scheme.affine, stable, resolved])
+    checks = jnp.stack([scheme.steppable, scheme.affine, stable, resolved])
     return Plan(scheme.table, scheme.laws, means, None, scheme.replaced), checks
 
 
 @compiled_kernel
 def _plan_and_run(problem: _Problem, key: PRNGKeyArray, paths: int) -> tuple[Array, Array]:
     """The paths, and whether their plan passed every check."""
-    plan, checks = _plan(problem, True)
+    plan, checks = _plan(problem, True, False)
     starts = problem.x0 if problem.from_rows else None
-    return run_plan(plan._replace(starts=starts), key, paths), checks.all()
+    sound = checks.all() & jnp.isfinite(plan.table.noise).all()
+    return run_plan(plan._replace(starts=starts), key, paths), sound
+
+
+@compiled
+def _exact_table(schedule: Schedule, ts: Array, steps: int) -> StepTable:
+    return exact_table(schedule, make_grid(ts, steps))
 
 
 def run_plan(
@@ -187,6 +216,9 @@ def run_plan(
     require_memory((paths, *plan.means.shape), plan.means.dtype, remedy, shards)
     # Each array that is passed slows the call, so the factors go only with the starts.
     rows = None if plan.starts is None else (plan.laws.factor, plan.starts)
+    if devices is None and can_use_threads(key, plan.means.shape):
+        states = run_on_threads(plan.table, plan.means, key, paths)
+        return states if rows is None else _with_starts(states, *rows)
     inputs = (plan.table, plan.means, rows, PathKeys.of(key, paths), paths // shards)
     if devices is None:
         return _simulate(*inputs, None)
@@ -209,9 +241,16 @@ def _simulate(
 
     divided = run if devices is None else on_each_device(run, share, devices, gather=False)
     states = divided((table, means.reshape(len(means), -1)), keys)
-    if rows is None:
-        return states
-    factors, starts = rows
+    return states if rows is None else _with_starts(states, *rows)
+
+
+@compiled
+def _with_starts(
+    states: Float[Array, "paths times *shape"],
+    factors: Float[Array, " times"],
+    starts: Float[Array, "paths *shape"],
+) -> Float[Array, "paths times *shape"]:
+    """Paths from zero, moved to a start each."""
     return states + factors.reshape(-1, *[1] * (starts.ndim - 1)) * starts[:, None]
 
 

@@ -6,6 +6,7 @@ rows of the table one iteration of the loop runs, and `copies` is how many runs 
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,6 +38,11 @@ _THREADED_DRAWS = 2**18 if jax.__version_info__ >= (0, 12) else 2**14
 _SMALL_JOB = 2**18  # Fewer draws would not repay the time that unrolling takes to compile.
 _CACHED_SAVES = 2**18  # So many stay in a core's own cache until they are written out.
 _FEWEST_LANES = 576  # With fewer, an iteration of one row is mostly overhead.
+# A thread's tile has this many lanes and draws at least, beside which its launch costs little.
+_THREAD_LANES, _THREAD_DRAWS = 2**10, 2**20
+
+# AVX-512, where the CPU has it. XLA stops at 256 bits unless it is asked.
+KERNEL_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 def _on_cpu() -> bool:
@@ -48,8 +54,8 @@ def _budget() -> _Budget:
 
 
 def compiled_kernel(function: Callable[..., Result]) -> Callable[..., Result]:
-    """`compiled`, using AVX-512 where the CPU has it. XLA stops at 256 bits unless it is asked."""
-    return compiled(function, xla_cpu_prefer_vector_width=512)
+    """`compiled`, with the options for a long loop over many lanes."""
+    return compiled(function, **KERNEL_OPTIONS)
 
 
 class Tiling(NamedTuple):
@@ -88,6 +94,23 @@ def choose_tiling(
 def tile_paths(paths: int, times: int, size: int) -> int:
     """The most paths to run at once. This bounds the memory beside the output."""
     return _equal_tile(paths, min(_budget().lanes, _budget().saved // times) // size)
+
+
+def thread_tile(paths: int, size: int, rows: int, times: int) -> int:
+    """How many paths a thread runs at once: the same for any `paths` that fill half a tile."""
+    lanes = max(_THREAD_LANES, _THREAD_DRAWS // rows // LANE_WIDTH * LANE_WIDTH)
+    tile = tile_paths(max(lanes // size, 1), times, size)
+    return tile if 2 * paths >= tile else paths
+
+
+def fits_a_tile(numbers: int) -> bool:
+    """Whether a path with so many saved numbers is small enough for each thread to hold its own."""
+    return numbers <= _CPU_BUDGET.saved
+
+
+def tiles_per_task(tiles: int, numbers: int) -> int:
+    """How many tiles of so many saved numbers a thread launches at once. Each task costs a wait."""
+    return max(min(math.ceil(tiles / (os.cpu_count() or 1)), _CACHED_SAVES // numbers), 1)
 
 
 def count_iterations(rows: int, times: int, unroll: int) -> int:

@@ -91,7 +91,8 @@ class NoiseSource(NamedTuple):
         radial, angular = jax.tree.map(
             lambda early, late: jnp.where((number & 2) == 0, early, late), (a, b), (c, d)
         )
-        return jnp.where((number & 1) == 0, *box_muller(radial, angular, dtype))
+        even, odd = box_muller(radial, angular, dtype)
+        return jnp.where((number & 1) == 0, even, odd)
 
     def _words(self, stream: int, blocks: Sequence[Array], dtype: Any) -> list[list[Words]]:
         """For each block, its four random integers, each as one word or two."""
@@ -149,6 +150,11 @@ def standard_normal(
     return batchable(key_words, jnp.asarray(number, jnp.int32))
 
 
+def splits_piecewise(key: PRNGKeyArray) -> bool:
+    """Whether `split(key, paths)[i]` is `fold_in(key, i)`, as it is with two exceptions."""
+    return jax.config.jax_threefry_partitionable and jax.random.key_impl(key) != "unsafe_rbg"  # type: ignore[attr-defined]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PathKeys:
@@ -161,11 +167,8 @@ class PathKeys:
 
     @classmethod
     def of(cls, key: PRNGKeyArray, paths: int) -> "PathKeys":
-        kind = jax.random.key_impl(key)
-        # With these two exceptions, split(key, paths)[i] is fold_in(key, i).
-        piecewise = jax.config.jax_threefry_partitionable and kind != "unsafe_rbg"  # type: ignore[attr-defined]
-        source = key if piecewise else jax.random.split(jax.random.clone(key), paths)
-        return cls(jax.random.key_data(source), np.zeros((), np.uint32), kind)
+        source = key if splits_piecewise(key) else jax.random.split(jax.random.clone(key), paths)
+        return cls(jax.random.key_data(source), np.zeros((), np.uint32), jax.random.key_impl(key))
 
     def skip(self, count: Any) -> "PathKeys":
         """The keys from `count` paths further on."""
