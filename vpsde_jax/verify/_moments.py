@@ -75,7 +75,8 @@ def moments(
     )
     x0 = as_state(DEFAULT_X0 if x0 is None else x0)
     times = save_times(schedule, default_times(schedule) if ts is None else ts)
-    plan = prepare(schedule, x0, times, steps, solver, stable_only=False)
+    kept = min(paths, head_paths(len(times) * x0.size))
+    plan = prepare(schedule, x0, times, steps, solver, stable_only=False, ahead_of=(key, kept))
     law, exact = Law.of_scheme(plan, times), Law.exact(schedule, x0, times)
     steps = np.asarray(steps, np.float64) if is_grid(steps) else steps
     settings = run_settings(
@@ -92,7 +93,7 @@ def moments(
         false_alarm=false_alarm,
     )
 
-    head = np.asarray(run_plan(plan, key, min(paths, head_paths(law.mean.size))))
+    head = np.asarray(run_plan(plan, key, kept))
     with np.errstate(all="ignore"):
         biased = np.abs(law.bias(exact)).max() > tolerance
         longer_run = None

@@ -74,8 +74,8 @@ class Law:
 
     @classmethod
     def of_scheme(cls, plan: "Plan", times: Float[np.ndarray, " times"]) -> "Law":
-        factor, std = (np.asarray(x, np.float64) for x in (plan.laws.factor, plan.laws.std))
-        means = np.asarray(plan.means, np.float64)
+        fields = (plan.laws.factor, np.sqrt(plan.laws.variance), plan.means)
+        factor, std, means = (np.asarray(field, np.float64) for field in fields)
         return cls(times, means.shape[1:], means.reshape(len(times), -1), std, factor)
 
     @property
