@@ -12,7 +12,7 @@ from benchmarks import calls, kernel
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(kernel.headline, kernel.sizes, kernel.overhead, kernel.transforms),
+        *(kernel.headline, kernel.first_call, kernel.sizes, kernel.overhead, kernel.transforms),
         *(kernel.solvers, kernel.schedules),
         *(calls.forward, calls.reverse, calls.verdicts, calls.commands),
     )

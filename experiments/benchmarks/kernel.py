@@ -2,7 +2,8 @@
 
 import importlib.util
 import itertools
-import timeit
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import diffrax
@@ -20,6 +21,7 @@ from .timing import (
     WIDE,
     fastest_jax,
     header,
+    once,
     row,
     save_times,
     scaled,
@@ -40,6 +42,9 @@ SIZES = [
     (7, 1000, 250, (32, 32, 3), "float32"),
     (300, 1000, 1000, (), "float32"),
     (1667, 1000, 1000, (3,), "float32"),
+    (20_000, 1000, 1000, (), "float32"),
+    (60_000, 600, 600, (), "float32"),
+    (200_000, 200, 200, (), "float32"),
     (100_000, 1000, 1000, (), "float32"),
     (1, 100_000, 100_000, (), "float32"),
     (100_000, 1000, 4, (), "float64"),
@@ -100,6 +105,34 @@ def headline(scale):
             seconds = warm(run, x0) if key is None else warm(run, key, x0)
             cells.append(seconds / (paths * x0.size * 1000) * 1e9)
         row(name, *cells)
+
+
+def first_call(scale):
+    """Calls that compile, in milliseconds: the best of three new processes, imports aside."""
+    header("Paths × steps, saves", "Ours", "Plain scan", "Ratio")
+    spawn = multiprocessing.get_context("spawn")
+    for counts in ((100_000, 70_000), (1000, 1500)):
+        counts = [scaled(paths, scale) for paths in counts]
+        with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as processes:
+            rounds = [
+                [processes.submit(calls_in_turn, way, counts).result() for way in ("ours", "scan")]
+                for _ in range(min(scaled(3, scale), 3))
+            ]
+        for call, paths, mine, peer in zip(
+            ("First", "Next"), counts, *np.min(rounds, axis=0).tolist(), strict=True
+        ):
+            row(f"{call} call, {paths:,} × 1,000, 4", 1e3 * mine, 1e3 * peer, peer / mine)
+
+
+def calls_in_turn(way, counts):
+    """Seconds for one call with each count of paths. The scan has the default key and options."""
+    simulate, x0 = vp.simulate, np.ones((), "float32")  # Using the name imports its module.
+    scan = jax.jit(peers.plain_scan, static_argnames=("paths", "steps", "saves"))
+    run = {
+        "ours": partial(simulate, SCHEDULE, x0, save_times(4), key=KEY),
+        "scan": partial(scan, KEY, x0, 20.0, steps=1000, saves=4),
+    }[way]
+    return [once(partial(run, paths=paths)) for paths in counts]
 
 
 def sizes(scale):
@@ -213,9 +246,6 @@ def schedules(scale):
             partial(jax.jit(mapped), schedule, np.outer([1, 0.9, 0.8, 0.7], ts)),
             partial(jax.jit(gradient), schedule, ts),
         ]
-
-    def once(call):
-        return timeit.timeit(lambda: jax.block_until_ready(call()), number=1)
 
     # Each row compiles four programs, so a small run takes only the first few.
     table = [calls(*case) for case in list(cases.values())[: max(scaled(len(cases), scale), 2)]]

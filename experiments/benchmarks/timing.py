@@ -12,13 +12,18 @@ ON_CPU = jax.default_backend() == "cpu"
 WIDE = {"xla_cpu_prefer_vector_width": 512}
 
 
+def once(function, *args):
+    """Seconds for one call."""
+    start = time.perf_counter()
+    jax.block_until_ready(function(*args))
+    return time.perf_counter() - start
+
+
 def timed(function, *args):
     """Seconds for the first call, and the fewest for any later one."""
     seconds = []
     while len(seconds) < 2 or (sum(seconds[1:]) < 0.6 and len(seconds) < 500):
-        start = time.perf_counter()
-        jax.block_until_ready(function(*args))
-        seconds.append(time.perf_counter() - start)
+        seconds.append(once(function, *args))
     return seconds[0], min(seconds[1:])
 
 
