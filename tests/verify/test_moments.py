@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import vpsde_jax as vp
+from vpsde_jax._kernel import threads
 from vpsde_jax._noise.source import PathKeys
 from vpsde_jax._stepping.terms import Forward
 from vpsde_jax.verify._moments import default_euler_is_within
@@ -112,6 +113,8 @@ def test_a_planted_bug_in_the_keys_fails(key, monkeypatch):
         return [word[numbers] for word in take(replace(keys, first=np.uint32(0)), 60_000)]
 
     monkeypatch.setattr(PathKeys, "take", repeating)
+    # No program is read from the cache, and the faulty one does not enter it.
+    monkeypatch.setattr(threads, "_program", threads._program.__wrapped__)
     report = vp.verify.moments(LINEAR, key=key, paths=65_533)
     assert report.cause == "repeats"
     assert "Mismatch" in report.message
