@@ -99,7 +99,8 @@ def tile_paths(paths: int, times: int, size: int) -> int:
 def thread_tile(paths: int, size: int, rows: int, times: int) -> int:
     """How many paths a thread runs at once: the same for any `paths` that fill half a tile."""
     lanes = max(_THREAD_LANES, _THREAD_DRAWS // rows // LANE_WIDTH * LANE_WIDTH)
-    tile = tile_paths(max(lanes // size, 1), times, size)
+    # An even count: drawing ahead halves the tile, and one path more would pad a row of lanes.
+    tile = tile_paths(max(lanes // (2 * size) * 2, 1), times, size)
     return tile if 2 * paths >= tile else paths
 
 
