@@ -127,6 +127,26 @@ def test_bad_traced_times_give_nan():
     assert np.isnan(flow_and_slope(0.9, 0.3, ts, even(250) / 2)[0]).all()
 
 
+def test_saves_that_repeat_or_end_early_under_a_vmap_over_the_times(key):
+    def run(start, ts):
+        return vp.reverse.sample(LINEAR, SCORE, X, start, 0.1, key=key, steps=even(30), ts=ts)
+
+    starts, saves = np.float32([1, 0.6]), np.float32([[1, 0.5, 0.5, 0.1], [0.55, 0.5, 0.4, 0.4]])
+    found = np.asarray(jax.jit(jax.vmap(run))(starts, saves))
+    assert_allclose(found, list(map(run, starts, saves)), atol=1e-5)
+    assert_allclose(found[0, :, 0], X)
+    assert (found[0, :, 1] == found[0, :, 2]).all() and (found[1, :, 2] == found[1, :, 3]).all()
+
+
+def test_an_implicit_solver_takes_the_controllers_tolerances():
+    options = {
+        "solver": diffrax.Kvaerno3(),
+        "stepsize_controller": diffrax.PIDController(1e-5, 1e-5),
+    }
+    found = vp.reverse.flow(LINEAR, SCORE, X, 1.0, 0.1, **options)
+    assert_allclose(found, gaussian_flow(X, 1.0, 0.1), atol=2e-3)
+
+
 def edm_score(x, t):
     return -x / (0.2**2 + t**2)
 
@@ -168,9 +188,8 @@ def test_padding_costs_no_calls_of_the_score():
         return -x
 
     grid = [1.0, 0.8, 0.5, 0.2, 0.0]
-    vp.reverse.flow(
-        LINEAR, score, np.ones((1, 1)), 0.8, 0.1, steps=grid, solver=diffrax.Euler(), ts=[0.5, 0.4]
-    )
+    options = {"steps": grid, "solver": diffrax.Euler(), "ts": [0.5, 0.4, 0.1]}
+    vp.reverse.flow(LINEAR, score, np.ones((1, 1)), 0.8, 0.1, **options)
     jax.effects_barrier()
     assert_allclose(sorted(calls), [0.2, 0.4, 0.5, 0.8], 1e-6)
 

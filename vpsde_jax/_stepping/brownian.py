@@ -1,6 +1,7 @@
 """Brownian motion on a fixed grid, at the cost of one normal per step."""
 
 import math
+from functools import partial
 from typing import Any
 
 import diffrax
@@ -8,11 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Complex, Float, Int, PRNGKeyArray, UInt32
 
+from .._core.compiling import numpy_promotion
 from .._core.inputs import Numbers, as_finite, as_key, float_dtype, is_traced
 from .._core.numerics import epsilon, safe_sqrt
-from .._noise.source import Stream, standard_normal
+from .._core.workarounds import kept_apart
+from .._noise.source import BLOCK, NoiseSource, Stream, from_lanes, standard_normal, to_lanes
 
 
 def scaled_increment(
@@ -23,6 +26,32 @@ def scaled_increment(
     if len(normals) == 1:
         return diffrax.BrownianIncrement(dt, root * normals[0])
     return diffrax.SpaceTimeLevyArea(dt, root * normals[0], root / math.sqrt(12) * normals[1])
+
+
+def draw_block(
+    key_words: UInt32[Array, " words"], size: int, dtype: Any, stream: int, block: Int[Array, ""]
+) -> list[Complex[Array, "rows width"]]:
+    """Four consecutive draws for each coordinate, as `NoiseSource.pairs` stores them."""
+
+    @jax.custom_batching.custom_vmap
+    @numpy_promotion()
+    def draw(keys: UInt32[Array, "*keys words"], block: Int[Array, ""]) -> list[Array]:
+        source = NoiseSource.of(jnp.unstack(keys, axis=-1), size)
+        pairs = [pair[0] for pair in source.pairs(stream, block[None], dtype)]
+        if keys.ndim == 1:
+            return pairs
+        # Under a vmap, the lanes of all the keys are drawn in one layout, and then dealt out.
+        flat = (from_lanes(pair, keys[..., 0].size * size) for pair in kept_apart(pairs, block))
+        return [to_lanes(pair.reshape(*keys.shape[:-1], size)) for pair in flat]
+
+    draw.def_vmap(lambda _, __, keys, block: (draw(keys, block), [True, True]))
+    return draw(key_words, block)
+
+
+def normal_from_block(pairs: list[Array], number: Int[Array, ""], x: Array) -> Float[Array, "..."]:
+    """One of those draws, in the shape of `x`."""
+    pair = jnp.where(number % BLOCK < 2, *pairs)
+    return from_lanes(jnp.where(number % 2 == 0, pair.real, pair.imag), x.size).reshape(x.shape)
 
 
 class GridBrownianPath(diffrax.AbstractBrownianPath):
@@ -111,12 +140,6 @@ class GridBrownianPath(diffrax.AbstractBrownianPath):
         streams = [Stream.INCREMENT]
         if use_levy and self.levy_area is diffrax.SpaceTimeLevyArea:
             streams.append(Stream.LEVY_AREA)
-        increment = scaled_increment(t1 - t0, [self.normal(stream, end) for stream in streams])
+        draw = partial(standard_normal, self.key_words, self.shape, self.ts.dtype, number=end)
+        increment = scaled_increment(t1 - t0, list(map(draw, streams)))
         return increment if use_levy else increment.W
-
-    def normal(self, stream: int, node: Int[Array, ""]) -> Float[Array, "..."]:
-        """The standard normal of the step that ends at `ts[node]`. No step uses node 0.
-
-        :meta private:
-        """
-        return standard_normal(self.key_words, self.shape, self.ts.dtype, stream, node)

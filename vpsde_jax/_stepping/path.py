@@ -1,11 +1,11 @@
-"""`solve_path`, and the calls of `diffrax.diffeqsolve` that it shares with reverse time.
+"""`solve_path`, and the two ways to run a diffrax solver that it shares with reverse time.
 
 This route steps the state itself and reads no table, so it takes any solver. With fixed steps it
 draws the kernel's noise, which makes it an independent check on `simulate`.
 """
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import diffrax
 import jax
@@ -17,12 +17,12 @@ from .._core.compiling import compiled
 from .._core.inputs import Numbers, as_key, as_state, is_traced
 from .._core.memory import require_memory
 from .._core.numerics import nan_unless
-from .._core.workarounds import counting_times, with_forward_mode, with_invariant_inputs
-from .._noise.source import Stream
+from .._core.workarounds import with_forward_mode, with_invariant_inputs
+from .._noise.source import Stream, standard_normal
 from .._schedules.base import Schedule, as_save_times
 from .._schedules.time_grid import StepsLike
-from .brownian import GridBrownianPath
 from .grid import Grid, make_grid
+from .loops import run_adaptively, run_steps
 from .scheme import Scheme, as_stepping, can_step, make_scheme, unsteppable_error
 from .solvers import Normals, Solver, Stepper, as_stepper, levy_area_of, solver_shape
 from .stability import blow_up_error, require_resolved, unresolved
@@ -42,7 +42,7 @@ def solve_path(
     solver: Solver | None = None,
     stepsize_controller: diffrax.AbstractAdaptiveStepSizeController | None = None,
 ) -> Float[Array, "times *shape"]:
-    """One path, through `diffrax.diffeqsolve`. For many, `simulate` is much faster.
+    """One path, from the solver's own steps. For many, `simulate` is much faster.
 
     Args:
         schedule: Any process.
@@ -105,13 +105,13 @@ def _solve_path(
     x, process = x0.reshape(solver_shape(x0.shape)), Forward(schedule)
     grid = make_grid(ts, steps)
     steppable = can_step(schedule, ts, stepper) & ~jnp.isnan(grid.times[0])
-    path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
     start = schedule.map_to(jnp.zeros((), x.dtype))
-    x = start.mean(x) + start.std * path.normal(Stream.INCREMENT, jnp.zeros((), jnp.int32))
+    normal = standard_normal(jax.random.key_data(key), x.shape, x.dtype, Stream.INCREMENT)
+    x = start.mean(x) + start.std * normal
     if controller is None:
         # The steps need not be affine here. Those from x = 1 still show an instability.
         scheme = make_scheme(schedule, stepper, ts, grid)
-        states, stable = integrate_on_grid(process, stepper, grid, x, path, scheme), scheme.stable
+        states, stable = integrate_on_grid(process, stepper, grid, x, key, scheme), scheme.stable
     else:
         first_step = jnp.where(steppable & (grid.times > 0), grid.times, schedule.t_max).min()
         # With no time to cover, the controller does not search for a step through NaN.
@@ -130,21 +130,6 @@ def _solve_path(
         jnp.stack([steppable, stable, resolved, jnp.isfinite(states).all()]),
         jax.lax.stop_gradient(jnp.stack([magnitude, std])),
     )
-
-
-def diffeqsolve(
-    terms: Any, solver: Any, span: Span, x: Any, saves: Array, forward_mode: bool, **options: Any
-) -> Any:
-    """`diffrax.diffeqsolve` as this package calls it. A failure is in the solution's `result`.
-
-    Allowing `forward_mode` derivatives makes a gradient slower.
-    """
-    options = {"dt0": None, "throw": False} | options
-    if forward_mode:
-        solver, options["adjoint"] = with_forward_mode(solver), diffrax.DirectAdjoint()
-    saveat = diffrax.SaveAt(ts=saves, controller_state=True)
-    with jax.default_matmul_precision("highest"):
-        return diffrax.diffeqsolve(terms, solver, *span, y0=x, saveat=saveat, **options)
 
 
 @with_invariant_inputs
@@ -166,15 +151,12 @@ def integrate_adaptively(
         tree = diffrax.VirtualBrownianTree(
             span[0], horizon, horizon / max_steps, shape, key, levy_area_of(solver)
         )
-        # A new function keeps diffeqsolve from reusing its trace of a solver that has changed.
+        # A solver that saw the tree would report another order, and so change a key's steps.
         terms = make_terms(lambda *step, **options: tree.evaluate(*step, **options))
         # Interpolating to a save time would lose variance.
         controller = diffrax.ClipStepSizeController(controller, step_ts=saves)
-    steps = {"dt0": first_step, "stepsize_controller": controller, "max_steps": max_steps}
-    solution = diffeqsolve(
-        terms, solver, span, x, saves, key is None, args=(process, span), **steps
-    )
-    return solution.ys, diffrax.is_successful(solution.result)
+    problem = (x, span, saves, max_steps, first_step, (process, span))
+    return run_adaptively(terms, solver, controller, *problem)[:2]
 
 
 @with_invariant_inputs
@@ -183,76 +165,29 @@ def integrate_on_grid(
     stepper: Stepper,
     grid: Grid,
     x: Array,
-    path: GridBrownianPath | None,
+    key: PRNGKeyArray | None,
     scheme: Scheme | None = None,
-    first: Int[Array, ""] | int = 0,
 ) -> Float[Array, "saves *shape"]:
-    """The states at the grid's saves, from `x` at node `first`. With no `path`, there is no noise.
+    """The states at the grid's saves. With no `key`, only the drift acts.
 
     A forward run passes its `scheme`, which has the steps to take if the default replaced Euler's.
     """
-    count = len(grid.times) - 1
-    # diffeqsolve would not keep to the real times, so it is given the numbers -count to 0.
-    numbers = counting_times(count, x.dtype)
-    solver, span = _OnGrid(stepper, grid.times, path, scheme, first), (numbers[first], numbers[-1])
-    steps = {"args": process, "stepsize_controller": _UnitSteps(), "max_steps": count}
-    terms = diffrax.ODETerm(_unused_drift)
-    solution = diffeqsolve(terms, solver, span, x, numbers[grid.saves], path is None, **steps)
-    return nan_unless(diffrax.is_successful(solution.result), solution.ys)
+    stepper, times, noisy = with_forward_mode(stepper), grid.times, key is not None
 
+    def step(n: Int[Array, ""], x: Array, memory: Any, normals: Normals) -> tuple[Array, Any]:
+        (state, working), span = memory, (times[n - 1], times[n])
+        boost = 1 if scheme is None else scheme.noise_boost[n]
+        boosted = (lambda stream: boost * normals(stream)) if noisy else None
+        moved, state, result = stepper.step(process, span, x, boosted, state)
+        if scheme is not None and scheme.replaced is not None:
+            change = scheme.table.growth[n] * x + scheme.table.noise[0, n] * normals(0)
+            moved = jnp.where(scheme.replaced, x + change, moved)
+        return moved, (state, working & (diffrax.is_successful(result) | (span[0] == span[1])))
 
-def _unused_drift(t: Any, x: Any, args: Any) -> Any:
-    """diffeqsolve requires terms, but `_OnGrid` makes its own for each step."""
-    return x
-
-
-class _UnitSteps(diffrax.AbstractStepSizeController):
-    """Steps of exactly 1. `StepTo` needs their number in advance, and `ConstantStepSize` rounds."""
-
-    def wrap(self, direction: Any) -> "_UnitSteps":
-        return self
-
-    def init(self, terms: Any, t0: Any, *_: Any, **__: Any) -> Any:
-        return t0 + 1, None
-
-    def adapt_step_size(self, t0: Any, t1: Any, *_: Any, **__: Any) -> Any:
-        return True, t1, t1 + 1, False, None, diffrax.RESULTS.successful
-
-
-class _OnGrid(diffrax.AbstractItoSolver):
-    """Runs `stepper` over `times`, while diffeqsolve counts the steps. `args` is the process."""
-
-    stepper: Stepper
-    times: Float[Array, " nodes"]
-    path: GridBrownianPath | None
-    scheme: Scheme | None
-    first: Int[Array, ""] | int
-    term_structure: ClassVar = diffrax.AbstractTerm
-    interpolation_cls: ClassVar[Callable[..., Any]] = diffrax.LocalLinearInterpolation
-
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        _, span, normals = self._step_from(t0)
-        return self.stepper.init(args, span, y0, normals)
-
-    def step(
-        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
-    ) -> Any:
-        end, span, normals = self._step_from(t0)
-        y1, state, result = self.stepper.step(args, span, y0, normals, solver_state)
-        if self.path and self.scheme and self.scheme.replaced is not None:
-            table, draw = self.scheme.table, self.path.normal(Stream.INCREMENT, end)
-            change = table.growth[end] * y0 + table.noise[0, end] * draw
-            y1 = jnp.where(self.scheme.replaced, y0 + change, y1)
-        return y1, None, {"y0": y0, "y1": y1}, state, result
-
-    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
-        raise NotImplementedError  # Only adaptive controllers and events call it.
-
-    def _step_from(self, number: Float[Array, ""]) -> tuple[Int[Array, ""], Span, Normals | None]:
-        """The node at which a step ends, its two times, and its noise."""
-        end, path = number.astype(jnp.int32) + len(self.times), self.path
-        span = (self.times[end - 1], self.times[end])
-        if path is None:
-            return end, span, None
-        boost = 1 if self.scheme is None else self.scheme.noise_boost[end]
-        return end, span, lambda stream: boost * path.normal(stream, end - self.first)
+    words = None if key is None else jax.random.key_data(key)
+    first = partial(standard_normal, words, x.shape, x.dtype, number=1) if noisy else None
+    with jax.default_matmul_precision("highest"):
+        memory = (stepper.init(process, (times[0], times[1]), x, first), jnp.array(True))
+    streams = stepper.streams if noisy else 0
+    states, (_, working) = run_steps(step, x, memory, grid.saves, len(times) - 1, words, streams)
+    return nan_unless(working, states)

@@ -13,7 +13,6 @@ The reverse SDE takes ancestral steps, which need only the forward map between t
 
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import diffrax
@@ -26,10 +25,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .._core.meshes import varying_like
 from .._core.numerics import bisect, differentiated_as, epsilon, safe_sqrt
-from .._core.workarounds import with_invariant_inputs
-from .._noise.source import Stream, standard_normal
+from .._core.workarounds import time_direction, with_invariant_inputs
 from .._schedules.base import Schedule
-from .._stepping.path import diffeqsolve
+from .._stepping.loops import run_adaptively, run_steps
+from .._stepping.solvers import Normals
 
 Score = Callable[[Float[Array, "*shape"], Float[Array, ""]], Float[Array, "*shape"]]
 # Each state's error in a step, from the solver's estimate, the step's two states and its angles.
@@ -51,7 +50,7 @@ _MAX_STEPS = 4096
 _MESH_SIZE = 512  # Interpolating between so many times misses σ/α by less than its rounding.
 _LEAST_DATA_SIZE = 5.0  # Data may be larger than the few states that were given.
 SAMPLE_STEPS = 1000
-_BLOCK = 25  # A gradient keeps one state for each block of steps, and works the rest out again.
+_STEP_MULTIPLE = 25  # Steps are added up to a multiple of this. It is part of a key's paths.
 
 CUT_SHORT = (
     "On {schedule}, α drops to 0 or σ leaps from one time to the next, and x[{state}] has detail "
@@ -155,7 +154,7 @@ def default_flow(
     times = jnp.append(start, ts)
     mesh = Angles.between(schedule, times[jnp.array([0, -1])])
     radii, angles = polar(schedule, times)
-    # diffrax refuses angles that rounding has put out of order.
+    # Rounding may have put the angles out of order.
     in_order = jnp.where(ts[-1] > start, lax.cummax(angles), lax.cummin(angles))
     angles = differentiated_as(angles, in_order)
 
@@ -189,12 +188,16 @@ def solve_in_angle(
     controller: "AngleSteps",
 ) -> tuple[Any, Bool[Array, " batch"]]:
     """The states at the angles `saves`, and those of the batch for which steps were too long."""
-    term = diffrax.ODETerm(lambda angle, state, _: slope(jnp.asarray(angle), state))
+    sign = time_direction(start, saves[-1])
+
+    def signed_slope(time: Array, state: Any, _: None) -> Any:
+        return jax.tree.map(lambda leaf: sign * leaf, slope(sign * time, state))
+
     limit = _MAX_STEPS if controller.nodes is None else len(controller.nodes)
-    steps = {"stepsize_controller": controller, "max_steps": limit}
-    solution = diffeqsolve(term, diffrax.Tsit5(), (start, saves[-1]), state, saves, True, **steps)
-    excess: Any = solution.controller_state
-    return solution.ys, (excess > ACCURACY) | ~diffrax.is_successful(solution.result)
+    problem = (state, (sign * start, sign * saves[-1]), sign * saves, limit)
+    term = diffrax.ODETerm(signed_slope)
+    states, reached, excess = run_adaptively(term, diffrax.Tsit5(), controller, *problem)
+    return states, (excess > ACCURACY) | ~reached
 
 
 def error_in_sigmas(error: Array, before: Array, after: Array, span: tuple[Array, Array]) -> Array:
@@ -203,8 +206,8 @@ def error_in_sigmas(error: Array, before: Array, after: Array, span: tuple[Array
     return jnp.sqrt(mean_square(beyond_rounding)) / (jnp.sin(jnp.maximum(*span)) + FINEST_SCALE)
 
 
-class AngleSteps(diffrax.AbstractStepSizeController):
-    """Chooses steps in θ that hold the worst state of the batch to the tolerance.
+class AngleSteps(eqx.Module):
+    """A controller whose steps in θ hold the worst state of the batch to the tolerance.
 
     Some steps are kept whatever their error: the shortest that are allowed, and all steps to given
     `nodes`. The controller's own state adds up each state's errors that were over the tolerance.
@@ -214,9 +217,6 @@ class AngleSteps(diffrax.AbstractStepSizeController):
     tolerance: float = eqx.field(static=True)
     nodes: Float[Array, " nodes"] | None = None  # Rising, with the last beyond the end of the run.
 
-    def wrap(self, direction: Any) -> "AngleSteps":
-        return self
-
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, *_: Any, **__: Any) -> Any:
         z = jax.tree.leaves(y0)[0]
         return self._step_end(t0, jnp.inf), jnp.zeros(len(z), z.dtype)
@@ -225,7 +225,7 @@ class AngleSteps(diffrax.AbstractStepSizeController):
         self, t0: Any, t1: Any, y0: Any, y1_candidate: Any, args: Any, y_error: Any, *rest: Any
     ) -> Any:
         order, excess = rest
-        # Backwards, diffrax's time is -θ.
+        # Backwards, the solver's time is -θ.
         step = lax.stop_gradient((y_error, y0, y1_candidate, (jnp.abs(t0), jnp.abs(t1))))
         errors, length = self.measure(*step), lax.stop_gradient(t1 - t0)
         # A state that is no longer finite must not hold up the others.
@@ -280,7 +280,7 @@ def default_sample(
 
     known = jnp.append(last, mesh.times)
     levels = log_level(known)
-    count = SAMPLE_STEPS + (1 - len(ts)) % _BLOCK  # The saves then fill the last block.
+    count = SAMPLE_STEPS + (1 - len(ts)) % _STEP_MULTIPLE
     nodes = jnp.interp(jnp.linspace(levels[-1], levels[0], count + 1)[1:-1], levels, known)
     # For derivatives, the grid stretches with its ends.
     share = (nodes - last) / jnp.where(first > last, first - last, 1)
@@ -291,8 +291,7 @@ def default_sample(
     # The last save ends the grid, and any other splits a step.
     times = jnp.concatenate([reached[:1], nodes, reached[1:]])
     order = jnp.argsort(-times, stable=True)
-    # Each step writes its state to the place of the next save, so the last one to do so stays.
-    times, saves_before = times[order], jnp.cumsum(order >= count)[:-1]
+    times, saves = times[order], jnp.flatnonzero(order >= count, size=len(ts))
     maps = schedule.map_between(times[1:], times[:-1])
     narrowing = jnp.exp(jnp.diff(log_level(lax.stop_gradient(times))))
     stds = safe_sqrt(maps.variance * narrowing)
@@ -300,25 +299,14 @@ def default_sample(
     called = differentiated_as(times, jnp.maximum(times, mesh.times[0]))[:-1]
     words = jax.random.key_data(key)
 
-    def step(carry: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[Any, None]:
-        (x, saved), (number, place, t, factor, variance, std) = carry, row
+    def step(n: Array, x: Array, _: None, normals: Normals) -> tuple[Array, None]:
+        t, factor, variance, std = (row[n - 1] for row in rows)
         scores = jax.vmap(score, (0, None))(x, t).astype(x.dtype)
-        noise = standard_normal(words, x.shape, x.dtype, Stream.INCREMENT, number)
-        x = (x + variance * scores + std * noise) / factor
-        return (x, lax.dynamic_update_index_in_dim(saved, x, place, 0)), None
+        return (x + variance * scores + std * normals(0)) / factor, None
 
-    @partial(jax.checkpoint, prevent_cse=False)
-    def block(carry: tuple[Array, Array], rows: tuple[Array, ...]) -> tuple[Any, None]:
-        return lax.scan(jax.checkpoint(step, prevent_cse=False), carry, rows)
-
-    numbers = jnp.arange(1, len(times), dtype=jnp.int32)
-    rows = (numbers, saves_before, called, maps.factor, maps.variance, stds)
-    x = x * (reached_radii[0] / radii[0])
-    carry = tuple(
-        varying_like(y, x, score, rows, words) for y in (x, jnp.zeros((len(ts), *x.shape), x.dtype))
-    )
-    with jax.default_matmul_precision("highest"):
-        (_, saved), _ = lax.scan(block, carry, tuple(row.reshape(-1, _BLOCK) for row in rows))
+    rows = (called, maps.factor, maps.variance, stds)
+    x = varying_like(x * (reached_radii[0] / radii[0]), score, rows, words)
+    saved, _ = run_steps(step, x, None, saves, len(stds), words, 1)
     states = jax.vmap(jnp.multiply)(saved, radii[1:] / reached_radii[1:])
     cut_short = mesh.cut_short(score, angles[0], states[-1] / radii[-1])
     return states, OrderedDict({CUT_SHORT: cut_short})

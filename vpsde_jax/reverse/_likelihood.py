@@ -186,7 +186,7 @@ def _controller(mesh: Angles, steps: Any) -> AngleSteps:
         lowest, highest = jnp.arcsinh(jnp.log(levels) / _USUAL_LOG_LEVELS)
         log_levels = _USUAL_LOG_LEVELS * jnp.sinh(jnp.linspace(lowest, highest, steps + 1)[1:-1])
         inner = jnp.arctan(jnp.exp(log_levels))
-    # diffrax cuts the last step short at the end of the run. Rounding may have disordered the rest.
+    # The last step is cut short at the end of the run. Rounding may have disordered the rest.
     nodes = jnp.sort(jnp.append(inner, jnp.pi))
     # In a short run, the error is what an experiment sets out to see, so none is counted.
     return AngleSteps(_error_of_given_step, 0.0 if len(nodes) >= FEW_STEPS else math.inf, nodes)

@@ -25,12 +25,12 @@ from .._core.memory import require_memory
 from .._core.numerics import differentiated_as, nan_unless
 from .._core.snapshot import Snapshot
 from .._core.workarounds import time_direction, with_invariant_inputs
+from .._kernel.tuning import compiled_kernel
 from .._schedules.base import Schedule, as_schedule
 from .._schedules.time_grid import KARRAS_POWER, LEAST_NOISE, StepsLike, infinite_rate_error
-from .._stepping.brownian import GridBrownianPath
-from .._stepping.grid import as_rising_steps, covers, grid_between, padded_nodes
+from .._stepping.grid import Grid, as_rising_steps, covers, grid_between, padded_nodes
 from .._stepping.path import MAX_ODE_STEPS, integrate_adaptively, integrate_on_grid
-from .._stepping.solvers import Exact, Solver, Stepper, as_stepper, levy_area_of, name_of
+from .._stepping.solvers import Exact, Solver, Stepper, as_stepper, name_of
 from .._stepping.stability import is_stable_in_reverse
 from .._stepping.table import take_steps
 from .._stepping.terms import Forward, Process, Span
@@ -75,7 +75,7 @@ def sample(
     With no `steps` and no `solver`, it takes 1000 ancestral steps, evenly spaced in the log-SNR,
     which get the std of data of any scale from 0.001 to 100 right to 3%.
 
-    It works under `jit`, `vmap` and `grad`. There, what would raise an error gives NaN.
+    It works under `jit`, `vmap`, `grad` and `jvp`. There, what would raise an error gives NaN.
 
     Args:
         schedule: The forward process.
@@ -194,7 +194,7 @@ def _run(
     return finite_or_refused(result, refusals, not_finite, schedule=schedule, **words)
 
 
-@compiled
+@compiled_kernel
 def _solve(
     schedule: Schedule,
     score: Score,
@@ -211,7 +211,7 @@ def _solve(
         valid &= ends[1] < ends[0]
     if scheme is not None:
         valid &= jnp.isfinite(jnp.stack(schedule.rates(ends))).all() & covers(scheme.nodes, ends)
-    # With no time to cover, diffrax does not raise at bad times, or search for a step through NaN.
+    # With no time to cover, a controller does not search for a step through NaN.
     ends, saves = (jnp.where(valid, times, 0) for times in (ends, saves))
 
     if scheme is not None:
@@ -240,10 +240,9 @@ def _take_scheme(
     process = _Reverse(Forward(schedule), score, noisy, direction)
 
     if controller is None:
-        path = None
-        if key is not None:
-            path = GridBrownianPath(grid.times, x.shape, key, levy_area_of(stepper.solver))
-        states = integrate_on_grid(process, stepper, grid, x, path, None, first)
+        # The steps that count, moved to the front.
+        times = grid.times[jnp.minimum(first + jnp.arange(len(grid.times)), grid.saves[-1])]
+        states = integrate_on_grid(process, stepper, Grid(times, grid.saves - first), x, key)
         problem = lax.stop_gradient((schedule, grid.times, direction))
         return states, OrderedDict({_UNSTABLE: ~_is_stable(*problem, stepper, x.ndim, noisy)})
 
