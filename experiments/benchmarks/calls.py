@@ -94,8 +94,8 @@ def forward(scale):
 
 
 def reverse(scale):
-    """Reverse time on 10,000 points of a ring of 8 modes, in milliseconds."""
-    header("Call", "Cold", "Warm", "Peer", "Ratio")
+    """Reverse time on 10,000 points of a ring of 8 modes, and with a cheap score, in ms."""
+    header("Call", "Cold", "Warm", "Peer", "Ratio", "Peer, cold")
     angles = np.arange(8) * np.pi / 4
     means, covariances = 2 * np.c_[np.cos(angles), np.sin(angles)], 0.04 * np.eye(2)
     ring = vp.Mixture(np.ones(8), means, np.tile(covariances, (8, 1, 1)))
@@ -104,12 +104,21 @@ def reverse(scale):
     def score(x, t):
         return ring.noised(SCHEDULE, t).score(x)
 
-    compare(
-        "`reverse.sample`, 1000 steps",
-        partial(vp.reverse.sample, SCHEDULE, score, x, 1.0, 0.001, key=KEY, steps=1000),
-        "scan",
-        fastest_jax(lambda key, x: peers.reverse_scan(key, score, x, 1000), x),
-    )
+    def against_scan(name, score, x, steps):
+        def scan(key, x):
+            return peers.reverse_scan(key, score, x, steps)
+
+        jax.clear_caches()
+        peer_cold, _ = timed(jax.jit(scan), KEY, x)
+        peer = fastest_jax(scan, x)
+        jax.clear_caches()
+        options = {"key": KEY, "steps": steps}
+        cold, mine = timed(partial(vp.reverse.sample, SCHEDULE, score, x, 1.0, 0.001, **options))
+        row(name, 1e3 * cold, 1e3 * mine, "scan", peer / mine, 1e3 * peer_cold)
+
+    against_scan("`reverse.sample`, 1000 steps", score, x, 1000)
+    many = jax.random.normal(KEY, (2 * scaled(50_000, scale),))
+    against_scan("`reverse.sample`, score -x, 100,000 × 200", lambda x, t: -x, many, 200)
     compare("`reverse.flow`", partial(vp.reverse.flow, SCHEDULE, score, x, 1.0, 0.001))
     compare("`reverse.log_prob`", partial(vp.reverse.log_prob, SCHEDULE, score, x))
 

@@ -107,16 +107,20 @@ def monte_carlo_study(key, counts, paths):
 
 
 def reverse_scan(key, score, x, steps):
-    """The reverse SDE from 1 to 0.001, for a score that takes one state."""
-    dt = 0.999 / steps
+    """The reverse SDE from 1 to 0.001, for a score that takes one state.
+
+    It carries a flat state, which is its fastest layout.
+    """
+    dt, shape = 0.999 / steps, x.shape
 
     def step(x, k):
         t = 1 - k * dt
         rate = beta(t, 20.0) * dt
-        noise = jax.random.normal(jax.random.fold_in(key, k), (x.size,)).reshape(x.shape)
-        return x + rate * (x / 2 + jax.vmap(score, (0, None))(x, t)) + jnp.sqrt(rate) * noise, None
+        noise = jax.random.normal(jax.random.fold_in(key, k), x.shape)
+        scores = jax.vmap(score, (0, None))(x.reshape(shape), t).ravel()
+        return x + rate * (x / 2 + scores) + jnp.sqrt(rate) * noise, None
 
-    return jax.lax.scan(step, x, jnp.arange(steps))[0]
+    return jax.lax.scan(step, x.ravel(), jnp.arange(steps))[0].reshape(shape)
 
 
 def custom_sde(path, drift, diffusion, x, end, steps):
