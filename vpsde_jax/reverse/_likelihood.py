@@ -170,7 +170,7 @@ def _log_prob(
     too_narrow = (rounding > ACCURACY**2) | ((first - angles[0]) ** 2 * sharpness > ACCURACY**0.5)
     cut_short = mesh.cut_short(score, angles[1], z)
     refusals = OrderedDict({_TOO_NARROW: too_narrow, CUT_SHORT: cut_short, _TOO_LONG: too_long})
-    return nan_where_refused(result, valid, refusals), refusals
+    return nan_where_refused(result, valid, refusals, (schedule, score, steps)), refusals
 
 
 def _controller(mesh: Angles, steps: Any) -> AngleSteps:

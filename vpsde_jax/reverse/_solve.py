@@ -12,6 +12,7 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -211,6 +212,7 @@ def _solve(
         valid &= ends[1] < ends[0]
     if scheme is not None:
         valid &= jnp.isfinite(jnp.stack(schedule.rates(ends))).all() & covers(scheme.nodes, ends)
+    inputs = (schedule, score, ends, ts, scheme)
     # With no time to cover, a controller does not search for a step through NaN.
     ends, saves = (jnp.where(valid, times, 0) for times in (ends, saves))
 
@@ -221,7 +223,7 @@ def _solve(
     else:
         states, refusals = default_flow(schedule, score, x, ends[0], saves)
     result = states[0] if ts is None else states.swapaxes(0, 1)
-    return nan_where_refused(result, valid, refusals), refusals
+    return nan_where_refused(result, valid, refusals, inputs), refusals
 
 
 def _take_scheme(
@@ -323,8 +325,11 @@ def _karras_times(schedule: Schedule, ends: Float[Array, "2"], count: int) -> Fl
     return jnp.concatenate([ends[:1], lax.cummax(inner).clip(*ends), ends[1:]])
 
 
-def nan_where_refused(result: Array, valid: Bool[Array, ""], refusals: Refusals) -> Array:
+def nan_where_refused(result: Array, valid: Array, refusals: Refusals, inputs: Any) -> Array:
     """Under a trace nothing can be raised, so each state that would be refused becomes NaN."""
+    # A run that is not valid takes no step, so this is how NaN reaches the derivatives in `inputs`.
+    total = sum(leaf.sum() for leaf in jax.tree.leaves(inputs) if eqx.is_inexact_array(leaf))
+    result = differentiated_as(result + jnp.where(valid, 0, total).astype(result.dtype), result)
     accepted = jnp.full(len(result), valid)
     for refused in refusals.values():
         accepted &= ~refused
