@@ -50,7 +50,7 @@ def draw_block(
 
 def normal_from_block(pairs: list[Array], number: Int[Array, ""], x: Array) -> Float[Array, "..."]:
     """One of those draws, in the shape of `x`."""
-    pair = jnp.where(number % BLOCK < 2, *pairs)
+    pair = jnp.where(number % BLOCK < 2, pairs[0], pairs[1])
     return from_lanes(jnp.where(number % 2 == 0, pair.real, pair.imag), x.size).reshape(x.shape)
 
 

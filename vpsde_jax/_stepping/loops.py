@@ -34,7 +34,7 @@ def run_steps(
     memory: State,
     saves: Int[Array, " saves"],
     limit: int,
-    key_words: UInt32[Array, " words"] | None,
+    key_words: UInt32[Any, " words"],  # Not read if there are no streams.
     streams: int,
 ) -> tuple[Float[Array, "saves *shape"], State]:
     """`x, memory = step(n, x, memory, normals)` for n from 1, saving x after the steps `saves`.
@@ -78,9 +78,9 @@ class _Progress(NamedTuple):
     y: Any
     solver_state: Any
     controller_state: Any
-    jumped: Bool[Array, ""]
-    working: Bool[Array, ""]  # Neither the solver nor the controller has given up.
-    saved: tuple[Int[Array, ""], Any]  # How many saves are done, and the states there.
+    jumped: Bool[Any, ""]
+    working: Bool[Any, ""]  # Neither the solver nor the controller has given up.
+    saved: Any  # How many saves are done, and the states there.
 
 
 def run_adaptively(

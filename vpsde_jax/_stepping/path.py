@@ -184,7 +184,7 @@ def integrate_on_grid(
             moved = jnp.where(scheme.replaced, x + change, moved)
         return moved, (state, working & (diffrax.is_successful(result) | (span[0] == span[1])))
 
-    words = None if key is None else jax.random.key_data(key)
+    words: Any = None if key is None else jax.random.key_data(key)
     first = partial(standard_normal, words, x.shape, x.dtype, number=1) if noisy else None
     with jax.default_matmul_precision("highest"):
         memory = (stepper.init(process, (times[0], times[1]), x, first), jnp.array(True))

@@ -190,7 +190,7 @@ def solve_in_angle(
     """The states at the angles `saves`, and those of the batch for which steps were too long."""
     sign = time_direction(start, saves[-1])
 
-    def signed_slope(time: Array, state: Any, _: None) -> Any:
+    def signed_slope(time: Any, state: Any, _: Any) -> Any:
         return jax.tree.map(lambda leaf: sign * leaf, slope(sign * time, state))
 
     limit = _MAX_STEPS if controller.nodes is None else len(controller.nodes)
