@@ -9,11 +9,11 @@ from one vector, which the code calls the pull:
 The mixture's own values are the averages of those over p(k | x) ∝ wₖ·N(x; αμₖ, Σₖ). Nothing is
 divided by α or σ, so they hold at both ends of time.
 
-`_average_over_components` computes every such average. It takes one component at a time, with a
-running log-sum-exp, so its memory for each point does not grow with the number of components.
+`diagonal.py` computes them for diagonal covariances. For full ones, `_average_over_components`
+takes one component at a time, with a running log-sum-exp, so that its memory for each point does
+not grow with the number of components.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from .._core.affine import AffineMap
 from .._core.compiling import compiled
 from .._core.numerics import nan_unless
 from .._schedules.base import Schedule
+from .diagonal import Posterior, posterior
 
 # XLA:CPU cannot vectorise a short trailing axis, so a short vector is held as a list of its
 # coordinates. A long one is a list of one array.
@@ -39,21 +40,36 @@ class Components(NamedTuple):
 
     weights: Float[Array, " k"]
     means: Float[Array, "k d"]
-    covariances: Float[Array, "k d d"]
+    covariances: Float[Array, "..."]  # Of shape (), (k,), (k, d) or (k, d, d).
+
+    @property
+    def is_diagonal(self) -> bool:
+        return jnp.ndim(self.covariances) < 3
+
+    @property
+    def variances(self) -> Float[Array, "k #d"]:
+        """The diagonals of diagonal covariances, with one column if they are isotropic."""
+        if self.covariances.ndim == 2:
+            return self.covariances
+        return jnp.broadcast_to(self.covariances, self.weights.shape)[:, None]
 
     def cast(self, dtype: Any) -> "Components":
         """In `dtype`, with symmetric covariances, and weights that sum to 1 or else are NaN."""
         weights, means, covariances = (jnp.asarray(values, dtype) for values in self)
         weights = nan_unless((weights >= 0).all(), weights / weights.sum())
+        if self.is_diagonal:
+            return Components(nan_unless((covariances >= 0).all(), weights), means, covariances)
         return Components(weights, means, (covariances + covariances.mT) / 2)
 
     @compiled
     def through(self, law: AffineMap) -> "Components":
         """The law of the map's output, if its input has this one."""
         weights, means, covariances = self.cast(law.factor.dtype)
-        # The noise could hide a negative eigenvalue.
-        weights = nan_unless(_are_semidefinite(jax.lax.stop_gradient(covariances)), weights)
-        noise = law.variance * jnp.eye(means.shape[1], dtype=means.dtype)
+        noise = law.variance
+        if not self.is_diagonal:
+            # The noise could hide a negative eigenvalue.
+            weights = nan_unless(_are_semidefinite(jax.lax.stop_gradient(covariances)), weights)
+            noise *= jnp.eye(means.shape[1], dtype=means.dtype)
         return Components(weights, law.mean(means), law.factor**2 * covariances + noise)
 
 
@@ -64,22 +80,20 @@ def _are_semidefinite(covariances: Float[Array, "k d d"]) -> Bool[Array, ""]:
     return jnp.isfinite(jnp.linalg.cholesky(covariances + rounding, symmetrize_input=False)).all()
 
 
-def denoised(
-    data: Components, law: AffineMap, x: Float[Array, "*n d"]
-) -> tuple[Float[Array, "*n d"], Float[Array, "*n d"]]:
-    """The expected x₀ and the score, given x = αx₀ + σε. Nothing here divides by α or σ."""
+def denoised(data: Components, law: AffineMap, x: Float[Array, "*n d"]) -> Posterior:
+    """The log density of x = αx₀ + σε, and what is expected of x₀, the score and ε."""
     data = data.cast(x.dtype)
+    if data.is_diagonal:
+        found = posterior(*data[:2], data.variances, law, x.reshape(-1, x.shape[-1]))
+        return Posterior(*(field.reshape(x.shape[:-1] + field.shape[1:]) for field in found))
 
     def given(k: Array, pull: Vector) -> tuple[Vector, Vector]:
-        return _posterior_mean(data, law.factor, k, pull), pull
+        shift = _apply(law.factor * data.covariances[k], pull)
+        return [a + b for a, b in zip(_split(data.means[k]), shift, strict=True)], pull
 
-    x0, pull = _average_over_components(data.through(law), x, given)[1]
-    return _join(x0, x), -_join(pull, x)
-
-
-def _posterior_mean(data: Components, alpha: Array, k: Array, pull: Vector) -> Vector:
-    shift = _apply(alpha * data.covariances[k], pull)
-    return [a + b for a, b in zip(_split(data.means[k]), shift, strict=True)]
+    log_density, averages = _average_over_components(data.through(law), x, given)
+    x0, pull = (_join(vector, x) for vector in averages)
+    return Posterior(log_density, x0, -pull, law.std * pull)
 
 
 def _average_over_components(
@@ -138,30 +152,29 @@ def _apply(matrix: Float[Array, "d d"], vector: Vector) -> Vector:
 
 
 @compiled
-def log_prob(mixture: Components, x: Array) -> Array:
-    return _average_over_components(mixture, x, lambda k, pull: None)[0]
-
-
-@compiled
-def score(mixture: Components, x: Array) -> Array:
-    return -_join(_average_over_components(mixture, x, lambda k, pull: pull)[1], x)
+def of_data(mixture: Components, quantity: str, x: Array) -> Array:
+    """The mixture's own "log_density" or "score"."""
+    if mixture.is_diagonal:
+        return getattr(denoised(mixture, AffineMap.of_growth(jnp.zeros((), x.dtype)), x), quantity)
+    log_density, pull = _average_over_components(mixture, x, lambda k, pull: pull)
+    return log_density if quantity == "log_density" else -_join(pull, x)
 
 
 @compiled
 def predict(data: Components, schedule: Schedule, quantity: str, x: Array, t: Array) -> Array:
     """The expected "x0", "noise", "velocity" or "score", at one time or one for each point."""
-    law = schedule.map_to(t)
-    if t.ndim:
-        rows = (law.each(jnp.ravel), x.reshape(t.size, -1))
-        found = map_points(functools.partial(denoised, data), data.covariances.size, *rows)
-        x0, score = (values.reshape(x.shape) for values in found)
-    else:
-        x0, score = denoised(data, law, x)
-    noise = -law.std[..., None] * score
-    if quantity == "velocity":
-        on_x0, on_noise = schedule.velocity_weights(t[..., None])
-        return on_x0 * x0 + on_noise * noise
-    return {"x0": x0, "noise": noise, "score": score}[quantity]
+
+    def at_one_time(t: Array, x: Array) -> Array:
+        found = denoised(data, schedule.map_to(t), x)
+        if quantity != "velocity":
+            return getattr(found, quantity)
+        on_x0, on_noise = schedule.velocity_weights(t)
+        return on_x0 * found.x0 + on_noise * found.noise
+
+    if not t.ndim:
+        return at_one_time(t, x)
+    numbers = max(data.covariances.size, len(data.weights))
+    return map_points(at_one_time, numbers, t.ravel(), x.reshape(t.size, -1)).reshape(x.shape)
 
 
 def map_points(function: Callable[..., Any], numbers_each: int, *columns: Any) -> Any:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._core.compiling import compiled
 from .._core.formatting import format_call
 from .._core.inputs import Numbers, as_finite, as_key, as_real, first_index, float_dtype, is_traced
-from .._core.numerics import nan_unless
+from .._core.numerics import nan_unless, safe_sqrt
 from .._noise.source import standard_normal
 from .._schedules.base import Schedule, as_schedule
 from . import components
@@ -33,25 +33,32 @@ class Mixture(eqx.Module):
     Args:
         weights: Of shape `(K,)`, none negative. They are scaled to sum to 1.
         means: Of shape `(K, d)`.
-        covariances: Of shape `(K, d, d)`, each symmetric and positive definite.
+        covariances: One variance, one for each mode of shape `(K,)`, diagonals of shape `(K, d)`,
+            or positive definite matrices of shape `(K, d, d)`. A variance of 0 makes `means` a
+            finite data set, which has no density or score until it is noised.
     """
 
     weights: Float[Array, " k"]
     means: Float[Array, "k d"]
-    covariances: Float[Array, "k d d"]
+    covariances: Float[Array, "..."]
 
     # Lets `jax.jit` take a bound method; hashing the arrays would fail.
     __hash__ = object.__hash__
 
     def __init__(self, weights: Numbers, means: Numbers, covariances: Numbers):
         weights = as_finite(weights, "weights", np.float64)
-        self.means = as_finite(means, "means", np.float64)
         self.covariances = as_finite(covariances, "covariances", np.float64)
+        if self.covariances.ndim == 3:
+            self.means = as_finite(means, "means", np.float64)
+        else:
+            # They may be a data set, which would take longer to convert than to use in each call.
+            with jax.ensure_compile_time_eval():
+                self.means = jnp.array(as_finite(means, "means", float_dtype()))
         _require_shapes(weights, self.means, self.covariances)
         if not is_traced(weights):
             _require_weights(np.asarray(weights))
         if not is_traced(self.covariances):
-            _require_positive_definite(np.asarray(self.covariances))
+            _require_covariances(np.asarray(self.covariances))
         self.weights = weights / weights.sum()
 
     def noised(self, schedule: Schedule, t: Numbers) -> "Mixture":
@@ -102,7 +109,7 @@ class Mixture(eqx.Module):
         Returns:
             One value for each point, of shape `n`.
         """
-        return components.log_prob(self.components, self._points(x))
+        return self._of_data("log_density", x)
 
     def score(self, x: Numbers) -> Float[Array, "*n d"]:
         """The gradient of `log_prob`.
@@ -113,7 +120,7 @@ class Mixture(eqx.Module):
         Returns:
             The gradient at each point, shaped like `x`.
         """
-        return components.score(self.components, self._points(x))
+        return self._of_data("score", x)
 
     def predict_noise(self, schedule: Schedule, x: Numbers, t: Numbers) -> Float[Array, "*n d"]:
         """E[ε | x(t) = x], the ideal ε-network.
@@ -168,6 +175,14 @@ class Mixture(eqx.Module):
         """
         return self._predict("score", schedule, x, t)
 
+    def _of_data(self, quantity: str, x: Numbers) -> Array:
+        mixture = self.components
+        if mixture.is_diagonal and not is_traced(mixture) and np.min(np.asarray(mixture[2])) == 0:
+            raise ValueError(
+                "A mixture with a variance of 0 has no density. Use noised(schedule, t) with t > 0."
+            )
+        return components.of_data(mixture, quantity, self._points(x))
+
     def _predict(self, quantity: str, schedule: Schedule, x: Numbers, t: Numbers) -> Array:
         x = self._points(x)
         t = as_schedule(schedule).checked_times(t, "t", x.dtype)
@@ -199,6 +214,9 @@ def _sample(mixture: Components, key: PRNGKeyArray, shape: tuple[int, ...]) -> A
     noise = standard_normal(
         jax.random.key_data(noise_key), (chosen.size, size), mixture.means.dtype
     )
+    if mixture.is_diagonal:
+        stds = nan_unless(jnp.isfinite(mixture.weights.sum()), safe_sqrt(mixture.variances))
+        return mixture.means[chosen] + stds[chosen] * noise.reshape(*shape, size)
     roots = jnp.linalg.cholesky(mixture.covariances)
     roots = nan_unless(jnp.isfinite(roots.sum() + mixture.weights.sum()), roots)
 
@@ -211,10 +229,10 @@ def _sample(mixture: Components, key: PRNGKeyArray, shape: tuple[int, ...]) -> A
 def _require_shapes(weights: Any, means: Any, covariances: Any) -> None:
     weights, means, covariances = map(np.shape, (weights, means, covariances))
     fits = len(means) == 2 and all(means) and weights == means[:1]
-    if not (fits and covariances == (*means, means[1])):
+    if not (fits and covariances in ((), weights, means, (*means, means[1]))):
         raise ValueError(
-            "weights, means and covariances must have shapes (K,), (K, d) and (K, d, d), not "
-            f"{weights}, {means} and {covariances}."
+            "weights and means must have shapes (K,) and (K, d), and covariances (), (K,), (K, d) "
+            f"or (K, d, d), not {weights}, {means} and {covariances}."
         )
 
 
@@ -223,7 +241,11 @@ def _require_weights(weights: Float[np.ndarray, " k"]) -> None:
         raise ValueError(f"weights cannot be negative or all zero, but are {weights}.")
 
 
-def _require_positive_definite(covariances: Float[np.ndarray, "k d d"]) -> None:
+def _require_covariances(covariances: Float[np.ndarray, "..."]) -> None:
+    if covariances.ndim < 3:
+        if covariances.min() < 0:
+            raise ValueError(f"A variance cannot be negative, but one is {covariances.min():g}.")
+        return
     asymmetry = np.abs(covariances - covariances.swapaxes(1, 2)).max(axis=(1, 2))
     eigenvalues = np.linalg.eigvalsh(covariances)
     # Cholesky's factorisation fails where a correlation rounds to ±1.
@@ -236,5 +258,5 @@ def _require_positive_definite(covariances: Float[np.ndarray, "k d d"]) -> None:
         raise ValueError(
             f"covariances[{k}] is not symmetric positive definite in {float_dtype()}: its least "
             f"eigenvalue is {eigenvalues[k, 0]:g} and it is asymmetric by {asymmetry[k]:g}. For a "
-            "point mass, use a small multiple of the identity."
+            "point mass, pass a variance of 0 in place of a matrix."
         )

@@ -31,7 +31,13 @@ def as_data(mixture: Mixture | None) -> Mixture:
     if not isinstance(mixture, Mixture):
         raise ValueError(f"mixture must be a Mixture, not {type(mixture).__name__}.")
     # Its leaves may have been changed, and the host reads them as they are.
-    return Mixture(*mixture.components)
+    data = Mixture(*mixture.components)
+    if not np.all(data.covariances) and data.components.is_diagonal:
+        raise ValueError(
+            "A sampler's errors are measured in the std of a mode, so no variance can be 0. Give "
+            "the points a small one."
+        )
+    return data
 
 
 def distances(errors: Points) -> Float[np.ndarray, " n"]:
@@ -55,9 +61,13 @@ class HostMixture:
         weights, means, covariances = (np.asarray(part, float) for part in mixture.components)
         self.modes = np.flatnonzero(weights > 0)  # Their numbers in `mixture`.
         self.weights, self.means = weights[self.modes], means[self.modes]
-        covariances = covariances[self.modes]
-        self.size = means.shape[1]
-        self.variances, self.axes = np.diagonal(covariances, 0, 1, 2), None
+        self.size, self.axes = means.shape[1], None
+        if mixture.components.is_diagonal:
+            columns = covariances.reshape(len(weights) if covariances.ndim else 1, -1)
+            covariances = diagonals = np.broadcast_to(columns, means.shape)
+        else:
+            diagonals = np.diagonal(covariances, 0, 1, 2)
+        covariances, self.variances = covariances[self.modes], diagonals[self.modes]
         # Those of the whole mixture, in each coordinate.
         self.mean = self.weights @ self.means
         self.variance = self.weights @ (self.variances + (self.means - self.mean) ** 2)

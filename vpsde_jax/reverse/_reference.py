@@ -88,5 +88,5 @@ def follow_in_scipy(
 @compiled
 def _velocity(data: Components, angle: Float[Array, ""], x: Float[Array, "n d"]) -> Array:
     alpha, sigma = jnp.cos(angle), jnp.sin(angle)
-    x0, score = denoised(data, AffineMap.of_growth(alpha - 1, variance=sigma**2), x)
-    return -sigma * (alpha * score + x0)
+    _, x0, _, noise = denoised(data, AffineMap.of_growth(alpha - 1, variance=sigma**2), x)
+    return alpha * noise - sigma * x0
