@@ -122,6 +122,23 @@ def reverse(scale):
     compare("`reverse.flow`", partial(vp.reverse.flow, SCHEDULE, score, x, 1.0, 0.001))
     compare("`reverse.log_prob`", partial(vp.reverse.log_prob, SCHEDULE, score, x))
 
+    data = jax.random.normal(KEY, (scaled(10_000, scale), 3072))
+    finite, noisy = vp.Mixture(np.ones(len(data)), data, 0.0), jax.random.normal(KEY, (64, 3072))
+
+    @jax.jit
+    def softmax(data, x, t):
+        alpha, sigma = SCHEDULE.alpha(t), SCHEDULE.sigma(t)
+        logits = (x @ data.T - alpha / 2 * jnp.sum(data**2, axis=1)) * alpha / sigma**2
+        return jax.nn.softmax(logits) @ data
+
+    denoise = jax.jit(lambda mixture, x, t: mixture.predict_x0(SCHEDULE, x, t))
+    compare(
+        "A `Mixture`'s x₀ for 64 images, from 10,000",
+        partial(denoise, finite, noisy, 0.5),
+        "softmax",
+        warm(softmax, data, noisy, 0.5),
+    )
+
 
 def verdicts(scale):
     """Verdicts on code that is right, in milliseconds."""
@@ -152,6 +169,11 @@ def verdicts(scale):
     quantities = {"given": ("x0", "noise"), "returns": "velocity"}
     report("`verify.formula`", partial(vp.verify.formula, velocity, SCHEDULE, **quantities))
 
+    def loss(network, x0):
+        t, noise = np.random.uniform(0.001, 1, len(x0)), np.random.normal(size=x0.shape)
+        return np.mean((network(mixed(x0, noise, t), t) - noise) ** 2)
+
+    report("`verify.loss`", partial(vp.verify.loss, loss, SCHEDULE, predicts="noise"))
     report("`verify.sampler`, DDIM", partial(vp.verify.sampler, vp.samplers.ddim, SCHEDULE))
     counts = [8, 16, 32, 64]
     report(
