@@ -117,16 +117,6 @@ def test_with_forward_mode_is_needed():
         slope(diffrax.Heun())
 
 
-def test_counting_times_is_needed():
-    with pytest.raises(Exception, match="strictly increasing"):
-        controller = diffrax.StepTo(jnp.array([0, 1.0, 1.0]))
-        diffrax.diffeqsolve(DECAY, diffrax.Euler(), 0, 1, None, 1.0, stepsize_controller=controller)
-
-
-def test_the_counting_times_end_at_zero():
-    assert_array_equal(workarounds.counting_times(2, np.float32), [-2, -1, 0])
-
-
 def test_time_direction_is_needed(key):
     # With no noise and a drift of t, any solver of order 2 goes from 0 at t = 1 to -½ at t = 0.
     path = diffrax.UnsafeBrownianPath((), key, diffrax.SpaceTimeLevyArea)

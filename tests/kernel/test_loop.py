@@ -142,7 +142,7 @@ def test_a_vmap_over_saves_still_skips_spare_rows(inputs, key, monkeypatch):
     branches = [equation for equation in equations(program) if equation.primitive.name == "cond"]
     assert (2, len(SAVES)) in [branch.outvars[-1].aval.shape[:2] for branch in branches]
     # One copy still has rows to run after the other has ended.
-    assert jax.vmap(loop._in_any_copy)(np.array([False, True])).all()
+    assert jax.vmap(loop.in_any_copy)(np.array([False, True])).all()
 
 
 iterations_of = jax.jit(numpy_promotion()(loop.Iterations.of), static_argnums=(1, 2))

@@ -71,3 +71,14 @@ def bisect(reached: Callable[[Array], Array], end: Float[Array, "*n"]) -> Float[
     return lax.bitcast_convert_type(
         lax.fori_loop(1, 8 * integer.itemsize, halve, bounds)[1], end.dtype
     )
+
+
+@jax.custom_batching.custom_vmap
+def in_any_copy(flag: Bool[Array, ""]) -> Bool[Array, ""]:
+    """The flag, or under a vmap whether any is set. On a mapped flag, `cond` runs both sides."""
+    return flag
+
+
+@in_any_copy.def_vmap
+def _any_of_copies(_: int, __: list[bool], flags: Bool[Array, " copies"]) -> tuple[Array, bool]:
+    return in_any_copy(flags.any()), False

@@ -154,15 +154,6 @@ def with_forward_mode(tree: Result) -> Result:
     return jax.tree.map(changed, tree, is_leaf=has_stages)
 
 
-def counting_times(steps: int, dtype: Any) -> Float[Array, " steps+1"]:
-    """The times -steps, ..., -1, 0, with which `diffeqsolve` only counts the steps.
-
-    Real times will not do. It refuses the empty steps that pad a grid, and it moves any time that
-    is within rounding of the end to the end. If the end is 0, no other time is that near.
-    """
-    return jnp.arange(-steps, 1).astype(dtype)
-
-
 def time_direction(start: Float[Array, ""], end: Float[Array, ""]) -> Float[Array, ""]:
     """The sign that makes time run forwards. diffrax gets ShARK, SEA and SRA1 wrong backwards."""
     return jnp.where(end > start, 1, -1).astype(end.dtype)

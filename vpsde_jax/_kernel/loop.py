@@ -24,7 +24,7 @@ from jaxtyping import Array, Bool, Complex, Float, Int, UInt32
 
 from .._core.compiling import numpy_promotion
 from .._core.meshes import empty_beside, varying_like
-from .._core.numerics import counts_up_to
+from .._core.numerics import counts_up_to, in_any_copy
 from .._core.workarounds import drawn_once
 from .._noise.source import BLOCK, NoiseSource, PathKeys, from_lanes
 from .._stepping.table import StepTable
@@ -184,7 +184,7 @@ def _run_drawing_ahead(source: NoiseSource, state: State, batch: Iterations) -> 
         return lax.scan(run_two, state, (batch, pairs))[0]
 
     # The table has a spare row for each save, in case it splits a step. Half may go unused.
-    return lax.cond(_in_any_copy(batch.used[0, 0]), run_all, lambda state: state, state)
+    return lax.cond(in_any_copy(batch.used[0, 0]), run_all, lambda state: state, state)
 
 
 def _stored_pairs(
@@ -193,14 +193,3 @@ def _stored_pairs(
     """For each stream, the draws of the blocks, in order and two to a number."""
     halves = [source.pairs(stream, blocks, dtype) for stream in range(streams)]
     return [lax.collapse(jnp.stack(pairs, axis=1), 0, 2) for pairs in halves]
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_copy(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    """The flag, or under a vmap whether any is set. On a mapped flag, `cond` runs both sides."""
-    return flag
-
-
-@_in_any_copy.def_vmap
-def _any_of_copies(_: int, __: list[bool], flags: Bool[Array, " copies"]) -> tuple[Array, bool]:
-    return _in_any_copy(flags.any()), False

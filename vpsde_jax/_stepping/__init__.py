@@ -12,6 +12,7 @@ Start at `table.py` for the idea, and then at `make_scheme` in `scheme.py`, whic
 - `table.py`: reading the steps' coefficients, and checking that a user's solver has any.
 - `scheme.py`: the table and its law on a grid, the default steps, and `scheme_marginal`.
 - `stability.py`: steps that blow up, and noise that is lost to rounding.
-- `path.py`: `solve_path`, and the calls of `diffeqsolve` that it shares with `reverse/`.
+- `path.py`: `solve_path`.
+- `loops.py`: the loops over fixed or adaptive steps, which it shares with `reverse/`.
 - `brownian.py`: the noise of such a path, which is the noise that the kernel draws.
 """

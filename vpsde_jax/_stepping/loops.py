@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from .._core.numerics import in_any_copy
 from .._core.workarounds import with_forward_mode
 from .._noise.source import BLOCK
 from .brownian import draw_block, normal_from_block
@@ -177,15 +178,4 @@ def _repeat(going: Callable[[State], Array], body: Callable, state: State, limit
 
 
 def _if_any(flag: Bool[Array, ""], change: Callable[[State], State], state: State) -> State:
-    return lax.cond(_in_any_copy(flag), change, lambda same: same, state)
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_copy(flag: Bool[Array, ""]) -> Bool[Array, ""]:
-    """The flag, or under a vmap whether any is set. On a mapped flag, `cond` runs both sides."""
-    return flag
-
-
-@_in_any_copy.def_vmap
-def _any_of_copies(_: int, __: list[bool], flags: Bool[Array, " copies"]) -> tuple[Array, bool]:
-    return _in_any_copy(flags.any()), False
+    return lax.cond(in_any_copy(flag), change, lambda same: same, state)
