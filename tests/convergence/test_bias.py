@@ -26,7 +26,9 @@ def test_steps_needed_is_the_fewest(tolerance):
         ]
         alpha = np.exp(-oracles.gamma(np.array([0.03, 1])))
         sigma = np.sqrt(1 - alpha**2)
-        return max(abs(300 * (mean - alpha) / sigma).max(), abs(np.sqrt(variance) / sigma - 1).max())
+        return max(
+            abs(300 * (mean - alpha) / sigma).max(), abs(np.sqrt(variance) / sigma - 1).max()
+        )
 
     needed = vp.convergence.steps_needed(
         LINEAR, diffrax.Euler(), [0.03, 1], tolerance=tolerance, x0=[0, -300.0]
