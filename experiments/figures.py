@@ -11,6 +11,7 @@ import breakdown
 import error_against_calls
 import error_against_time
 import euler_maruyama
+import objectives
 import orders
 import product_to_integral
 import reverse_time
@@ -28,6 +29,7 @@ EXPERIMENTS = (
     sampler_trace,
     error_against_calls,
     best_grid,
+    objectives,
 )
 
 if __name__ == "__main__":

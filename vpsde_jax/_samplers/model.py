@@ -74,8 +74,8 @@ class HostSchedule:
         self._log_levels = np.maximum.accumulate(_log(sigmas) - _log(alphas))
         self.t_max = float(self._times[-1])
         # EDM's churn raises σ above σ_max, by √2 at most, before the first step.
-        self._is_edm = isinstance(schedule, EDM)
-        self.latest = t_max * (2 if self._is_edm else 1 + OVERSHOOT)
+        self.is_edm = isinstance(schedule, EDM)
+        self.latest = t_max * (2 if self.is_edm else 1 + OVERSHOOT)
         self.signal_decays = bool(alphas[-1] < alphas[0])
         # If (α, σ) moves on a straight line, a step of any length ends at some time's marginal.
         self.straight = not self.signal_decays or np.allclose(alphas + sigmas, 1)
@@ -88,7 +88,7 @@ class HostSchedule:
         return np.interp(t, self._times, self._alphas)
 
     def sigma(self, t: Values) -> Values:
-        return np.asarray(t, float) if self._is_edm else np.interp(t, self._times, self._sigmas)
+        return np.asarray(t, float) if self.is_edm else np.interp(t, self._times, self._sigmas)
 
     def at(self, t: Values) -> Node:
         return Node(t, self.alpha(t), self.sigma(t))
@@ -98,7 +98,7 @@ class HostSchedule:
 
     def rates(self, t: Values) -> list[Values]:
         """β and g². On a table's knot they are those of the entry that ends there."""
-        if self._is_edm:
+        if self.is_edm:
             return [np.zeros_like(t), 2 * t]
         if self.entries is not None:
             knot = np.round(t * self.entries) / self.entries
@@ -106,7 +106,7 @@ class HostSchedule:
         return [np.interp(t, self._times, rate) for rate in self._rates]
 
     def time_at_level(self, level: Values) -> Values:
-        if self._is_edm:
+        if self.is_edm:
             return np.asarray(level, float)
         return np.interp(_log(level), self._log_levels, self._times)
 

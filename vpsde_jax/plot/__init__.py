@@ -3,11 +3,21 @@
 # They draw results that exist, and import matplotlib only when called, since it is optional.
 #
 #     _processes.py  Schedules, paths and moments against time. Start here.
-#     _errors.py     The errors of a study, and a sampler's trace.
+#     _errors.py     The errors of a study, a sampler's trace, and what a loss weighs.
 #     _layout.py     What they share: the figure, the styles of curves, ticks, titles and legends.
 
-from ._errors import convergence, cost, trace
+from ._errors import convergence, cost, loss, trace
 from ._layout import legend, subplots
 from ._processes import moments, paths, schedules
 
-__all__ = ["convergence", "cost", "legend", "moments", "paths", "schedules", "subplots", "trace"]
+__all__ = [
+    "convergence",
+    "cost",
+    "legend",
+    "loss",
+    "moments",
+    "paths",
+    "schedules",
+    "subplots",
+    "trace",
+]

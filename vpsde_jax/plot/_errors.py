@@ -1,7 +1,7 @@
-"""The errors of solvers and samplers: a study's against its cost, and a sampler's call by call."""
+"""Errors: a study's against its cost, a sampler's call by call, and a loss's weights on them."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Float
@@ -115,6 +115,44 @@ def trace(report: Report, ax: "Axes | None" = None) -> "Axes":
     ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     add_title(ax, f"{report.settings['schedule']}, to t = {report.settings['t_end']:g}")
     return legend(ax)
+
+
+def loss(
+    reports: Report | Sequence[Report] | Mapping[str, Report], ax: "Axes | None" = None
+) -> "Axes":
+    """Each loss's weight on the error in ε, times its density of times, over the log-SNR.
+
+    Every curve is scaled to 1 at a log-SNR of 0. Losses with one curve have one objective.
+
+    Args:
+        reports: A report from `verify.loss` or a list of them, each labelled with its weighting and
+            its schedule. For labels of your own, pass a dictionary from label to report.
+        ax: Where to draw. By default, on a new figure.
+
+    Returns:
+        The Axes that were drawn on.
+    """
+    given = reports.values() if isinstance(reports, Mapping) else reports
+    listed: list[Any] = list(given) if isinstance(given, Iterable) else [given]
+    tables = [report.rows if isinstance(report, Report) else [] for report in listed]
+    if not tables or not all(rows and "objective" in rows[0] for rows in tables):
+        raise ValueError(
+            "reports must come from verify.loss, and have weights. Those are read only once the "
+            "noising and the target are right."
+        )
+    own = (
+        f"{each.weighting or 'unknown weights'}, on {each.settings['schedule']}" for each in listed
+    )
+    labels = map(str, reports) if isinstance(reports, Mapping) else own
+    ax, lines = ax or subplots()[0], []
+    for label, rows in zip(labels, tables, strict=True):
+        log_snr, objective = ([row[name] for row in rows] for name in ("log_snr", "objective"))
+        lines += ax.plot(log_snr, objective, label=label, **style_of(ax, label), markevery=8)
+    ax.set(xlabel="log-SNR", ylabel="weight on the error in ε × density")
+    ax.set_yscale("log", nonpositive="mask")
+    show_ticks(ax.yaxis)
+    add_title(ax, "Training objectives")
+    return add_legend(ax, lines)
 
 
 def _labelled(studies: Studies) -> tuple[list[str], list[Study]]:

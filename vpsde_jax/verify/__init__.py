@@ -1,4 +1,4 @@
-"""Whether a simulation, a set of samples, a formula or a sampler follows the exact law.
+"""Whether a simulation, a set of samples, a formula, a loss or a sampler follows the exact law.
 
 Each verdict compares someone's numbers with a law that is known exactly, and returns a `Report`.
 Samples are random, so their tests have a stated rate of false alarms. Formulas and samplers are
@@ -13,6 +13,7 @@ linear, so their coefficients are read off and compared to rounding.
 # _statistics/    the tests behind those two.
 # _comparison.py  `compare`: moments and z-scores under jit, with no verdict.
 # _formulas/      `noising` and `formula`: functions such as `add_noise`.
+# _losses/        `loss`: a whole training step.
 # _sampler.py     `sampler`: a reverse sampler.
 # _schedulers/    `scheduler`: a scheduler of diffusers.
 

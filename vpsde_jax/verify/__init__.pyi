@@ -2,6 +2,7 @@ from ._comparison import Comparison as Comparison
 from ._comparison import compare as compare
 from ._formulas.verdict import formula as formula
 from ._formulas.verdict import noising as noising
+from ._losses.verdict import loss as loss
 from ._moments import moments as moments
 from ._report import Report as Report
 from ._sampler import ExactModel as ExactModel

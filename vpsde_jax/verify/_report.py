@@ -46,6 +46,8 @@ Cause = Literal[
     "order",
     "weights",
     "like",
+    # Of a loss, beside some of those above.
+    "target",
 ]
 
 _ROWS_SHOWN = 24  # So that a report fits on a screen.
@@ -76,6 +78,7 @@ class Report:
         trace: A sampler's signal and noise at each call on one-point data, at the step count that
             fails or else at the largest.
         notes: Lines that are printed under the table.
+        weighting: The name of a loss's weighting, with its parameters, if it is a known one.
     """
 
     verdict: Verdict
@@ -93,6 +96,7 @@ class Report:
     model_calls: int | None = None
     trace: list[Row] | None = None
     notes: tuple[str, ...] = ()
+    weighting: str | None = None
 
     @property
     def passed(self) -> bool:
