@@ -131,12 +131,19 @@ class Weights:
         stand_in, misfits = self.stand_in, []
         moves = stand_in.normals(stand_in.many)
         moves /= 2 * np.sqrt(np.mean(moves**2, axis=1, keepdims=True))
+        read = self.readings.t[self.readings.sizes == stand_in.many]
+
+        def is_moved(batch: Batch) -> np.ndarray:
+            # Beyond the readings, a weight may be any size.
+            return (read.min() <= batch.t) & (batch.t <= read.max())
+
+        def output(batch: Batch) -> Examples:
+            return stand_in.target(self.predicts, batch) + is_moved(batch)[:, None] * moves
+
         for _ in range(_TRIES if self.power == 2 else 0):
-            batch, value = stand_in.run(
-                0 * moves, lambda b: stand_in.target(self.predicts, b) + moves
-            )
-            squares = np.sum(self.on_output(batch.t) / 4)
-            misfits.append((abs(value - squares) - self._floor) / squares)
+            batch, value = stand_in.run(0 * moves, output)
+            squares = np.sum(is_moved(batch) * self.on_output(batch.t) / 4)
+            misfits += [(abs(value - squares) - self._floor) / squares] if squares else []
         if misfits and min(misfits) > 5 * ALLOWANCE:
             raise Unreadable(
                 "small errors in all examples do not cost the sum of their squares. It has a "
