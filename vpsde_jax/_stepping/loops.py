@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from .._core.numerics import in_any_copy
+from .._core.numerics import counts_up_to, in_any_copy
 from .._core.workarounds import with_forward_mode
 from .._noise.source import BLOCK
 from .brownian import draw_block, normal_from_block
@@ -44,7 +44,7 @@ def run_steps(
     most `limit` steps. A vmap may take some after the last save, which must leave x as it is.
     """
     # How many saves come before each step. Repeated saves share the place of the first.
-    places = jnp.cumsum(jnp.zeros(limit + 2, jnp.int32).at[saves + 1].add(1))
+    places = counts_up_to(saves + 1, limit + 2)
 
     def going(state: Any) -> Bool[Array, ""]:
         return state[0] <= saves[-1]
