@@ -82,7 +82,7 @@ def sample_table(scheduler_class: Any, config: dict[str, Any]) -> dict[int, floa
         config = config | {"trained_betas": np.array(config["trained_betas"])}
     try:
         scheduler = scheduler_class.from_config(config)
-    except (NotImplementedError, ValueError):
+    except NotImplementedError, ValueError:
         return None
     if hasattr(scheduler, "alphas_cumprod"):
         table = scheduler.alphas_cumprod.tolist()

@@ -1,10 +1,5 @@
 """Each test fails once its workaround, in vpsde_jax/_core/workarounds.py, can be deleted."""
 
-import importlib.metadata
-import os
-import subprocess
-import sys
-
 import diffrax
 import jax
 import jax.numpy as jnp
@@ -25,26 +20,6 @@ def test_new_view_is_needed():
         assert jax.jit(lambda x: 2 * x)(workarounds.new_view(array)).dtype == np.float64
         with pytest.raises(jax.errors.JaxRuntimeError):
             jax.jit(lambda x: 3 * x)(array).block_until_ready()
-
-
-def test_high_word_is_needed(rng, monkeypatch):
-    assert "jax>=0.10.2" in importlib.metadata.requires("vpsde-jax"), "From 0.12 on, use mulhi."
-    script = (
-        "import jax, numpy as np\n"
-        "mesh, high = jax.make_mesh((2,), 'a'), lambda x: jax.lax.mulhi(x, x)\n"
-        "each = jax.shard_map(high, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())\n"
-        "jax.jit(each)(np.ones(2, 'uint32'))"
-    )
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    command = [sys.executable, "-c", script]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (result.returncode == 0) == (jax.__version_info__ >= (0, 12)), result.stderr
-
-    monkeypatch.setattr(jax, "__version_info__", (0, 10))
-    monkeypatch.setattr(jax, "device_count", lambda: 2)
-    words = rng.integers(2**32, size=99, dtype=np.uint32)
-    expected = [0xD2511F53 * int(word) >> 32 for word in words]
-    assert_array_equal(workarounds.high_word(np.uint32(0xD2511F53), jnp.asarray(words)), expected)
 
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="It reads XLA:CPU's fusions.")

@@ -10,7 +10,6 @@ from vpsde_jax._kernel import tuning
 
 def tiling_on(backend, monkeypatch, paths, steps, times, size=1, words=1, copies=1):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    monkeypatch.setattr(tuning, "_THREADED_DRAWS", 2**18)  # That of the benchmark's JAX.
     return tuning.choose_tiling(paths, size, steps + times, times, words, copies)
 
 

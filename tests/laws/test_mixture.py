@@ -41,7 +41,7 @@ def by_bayes(x, t):
 def test_the_ideal_networks(size, t, rng, x64):
     mixture, x = vp.Mixture(*parameters(size)), rng.standard_normal((3, size))
     times = np.broadcast_to(t, 3)
-    _, x0, noise = map(np.array, zip(*map(by_bayes, x, times), strict=True))
+    _, x0, noise = map(np.array, zip(*map(by_bayes, x, times, strict=True), strict=True))
     alpha = np.exp(-oracles.gamma(times))[:, None]
     sigma = np.sqrt(1 - alpha**2)
     expected = {

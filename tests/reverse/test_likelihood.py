@@ -16,7 +16,9 @@ X = np.float32([[-1.5, 0.5], [0.0, 0.0], [1.2, -0.4], [3.0, 1.0]])
 
 
 def density(x, sigma=0.0, scale=1.0):
-    laws = map(stats.multivariate_normal, MEANS, scale**2 * COVARIANCES + sigma**2 * np.eye(2))
+    laws = map(
+        stats.multivariate_normal, MEANS, scale**2 * COVARIANCES + sigma**2 * np.eye(2), strict=True
+    )
     return special.logsumexp(np.log(WEIGHTS) + np.transpose([law.logpdf(x) for law in laws]), -1)
 
 

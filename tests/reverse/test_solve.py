@@ -133,7 +133,7 @@ def test_saves_that_repeat_or_end_early_under_a_vmap_over_the_times(key):
 
     starts, saves = np.float32([1, 0.6]), np.float32([[1, 0.5, 0.5, 0.1], [0.55, 0.5, 0.4, 0.4]])
     found = np.asarray(jax.jit(jax.vmap(run))(starts, saves))
-    assert_allclose(found, list(map(run, starts, saves)), atol=1e-5)
+    assert_allclose(found, list(map(run, starts, saves, strict=True)), atol=1e-5)
     assert_allclose(found[0, :, 0], X)
     assert (found[0, :, 1] == found[0, :, 2]).all() and (found[1, :, 2] == found[1, :, 3]).all()
 

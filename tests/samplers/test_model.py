@@ -35,7 +35,7 @@ def test_each_prediction_is_ideal(process, rng):
         schedule, named = vp.RectifiedFlow(), np.array([0.02, 0.3137, 0.5, 1.0])
         alpha, sigma = 1 - named, named
     x = rng.normal(size=(4, 2))
-    x0 = np.array(list(map(posterior_mean, x, alpha, sigma)))
+    x0 = np.array(list(map(posterior_mean, x, alpha, sigma, strict=True)))
     alpha, sigma = alpha[:, None], sigma[:, None]
     noise = (x - alpha * x0) / sigma
     velocity = alpha * noise - sigma * x0 if process == "table" else noise - x0

@@ -148,7 +148,7 @@ def test_other_processes_match_mpmath(name, dtype):
         values = np.array(everything(schedule, earlier, later))
     assert values.dtype == dtype and not schedule.preserves_variance
     tolerance = 1e-12 if dtype == "f8" else 2e-5
-    rows = list(map(expected, earlier, later))
+    rows = list(map(expected, earlier, later, strict=True))
     assert_allclose(values.T, np.array(rows, float), tolerance, 1e-30)
 
 

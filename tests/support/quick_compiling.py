@@ -10,10 +10,6 @@ import jax
 
 FULL_EFFORT = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
 _flags = "--xla_cpu_parallel_codegen_split_count=1"
-if jax.__version_info__ < (0, 11):
-    # The older emitters take half the time. Later versions of XLA have dropped them.
-    _flags += " --xla_cpu_use_fusion_emitters=false"
-    FULL_EFFORT["xla_cpu_use_fusion_emitters"] = True
 
 # Test workers share one GPU, if there is one.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

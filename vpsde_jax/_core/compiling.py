@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from .meshes import Result, with_shardings_hidden
+from .meshes import with_shardings_hidden
 from .workarounds import new_view
 
 _ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray, np.generic)
@@ -41,7 +41,7 @@ def numpy_promotion() -> Iterator[None]:
         yield
 
 
-def compiled(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
+def compiled[Result](function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
     """`jax.jit` in which arrays are traced, all else is static, and `UserCode` is read afresh.
 
     `options` go to XLA, unless the call is inside another trace, where JAX refuses them.

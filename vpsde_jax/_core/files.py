@@ -130,7 +130,7 @@ def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
     try:
         shape, fortran, dtype = read(file)
-    except (SyntaxError, TypeError, tokenize.TokenError):
+    except SyntaxError, TypeError, tokenize.TokenError:
         raise ValueError("its header is damaged") from None
     if min(shape, default=0) < 0:
         raise ValueError(f"its header is damaged, and gives the shape {shape}")

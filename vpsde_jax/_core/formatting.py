@@ -42,7 +42,9 @@ def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
         return ""
     lines = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)).rstrip() for line in lines)
+    return "\n".join(
+        "  ".join(map(str.rjust, line, widths, strict=True)).rstrip() for line in lines
+    )
 
 
 def json_ready(value: Any) -> Any:

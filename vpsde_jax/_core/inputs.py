@@ -7,17 +7,16 @@ so there the caller marks a bad value with `nan_unless`.
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .compiling import Result, is_tracing
+from .compiling import is_tracing
 
-Numbers: TypeAlias = ArrayLike | Sequence[Any]
-Arguments = ParamSpec("Arguments")
+type Numbers = ArrayLike | Sequence[Any]
 
 MAX_STEPS = 10**7  # Step numbers must be exact in float32.
 MAX_PATHS = 2**32 - 1  # A path's number is one 32-bit word of its key's derivation.
@@ -28,7 +27,9 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def on_host(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def on_host[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Decorate a function that needs concrete values, so that it refuses traced ones.
 
     Called on constants inside a trace, it leaves that trace and runs at once.

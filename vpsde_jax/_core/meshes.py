@@ -1,17 +1,17 @@
 """Running code that knows nothing of devices inside a caller's mesh or `shard_map`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-Result = TypeVar("Result")
 
-
-def with_shardings_hidden(function: Callable[..., Result], arrays: Any, gather: bool) -> Result:
+def with_shardings_hidden[Result](
+    function: Callable[..., Result], arrays: Any, gather: bool
+) -> Result:
     """`function(*arrays)`. A result that is shaped like a sharded input is sharded like it.
 
     On explicit mesh axes a sharding is part of an array's type, and most reshapes and scatters

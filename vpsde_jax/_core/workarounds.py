@@ -12,31 +12,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Integer, UInt32
+from jaxtyping import Array, Float, Integer
 
-from .meshes import Result, varying_axes, varying_like
+from .meshes import varying_axes, varying_like
 
 
 def new_view(leaf: Any) -> Any:
     """A NumPy array as a new object, with the same data. Any other leaf is unchanged.
 
-    JAX 0.10 to 0.12 remember, by an array's identity, the type to which they converted it. So after
+    JAX remembers, by an array's identity, the type to which it converted the array. So after
     a float32 trace has captured an array, using the same object under `enable_x64` crashes.
     """
     return leaf.view() if type(leaf) is np.ndarray else leaf
 
 
-def high_word(multiplier: np.uint32, x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
-    """The upper 32 bits of the product."""
-    if jax.__version_info__ >= (0, 12) or jax.device_count() == 1:
-        return lax.mulhi(multiplier, x)
-    # Before JAX 0.12, mulhi fails to compile in a program that is sharded.
-    x_high, x_low, high, low = x >> 16, x & 0xFFFF, multiplier >> 16, multiplier & 0xFFFF
-    middle = x_high * low + (x_low * low >> 16)
-    return x_high * high + (middle >> 16) + (x_low * high + (middle & 0xFFFF) >> 16)
-
-
-def computed_together(words: Result) -> Result:
+def computed_together[Result](words: Result) -> Result:
     """The same integers, each made to wait for all the others.
 
     XLA:CPU emits one chain of dependent operations after another, and the CPU stalls on each. So
@@ -50,7 +40,7 @@ def computed_together(words: Result) -> Result:
     return jax.tree.map(lambda word: word | zero, words)
 
 
-def drawn_once(
+def drawn_once[Result](
     fused: Callable[[Any, Array], Result],
     stored: Callable[[Any, Array], Any],
     unpack: Callable[[Any], Result],
@@ -74,7 +64,7 @@ def drawn_once(
     return draw
 
 
-def kept_apart(values: Result, number: Integer[Array, ""]) -> Result:
+def kept_apart[Result](values: Result, number: Integer[Array, ""]) -> Result:
     """The values, stored before they are used. `number` should be known only at run time.
 
     XLA:CPU may fuse across an optimization_barrier, but not across a branch that is always taken.
@@ -109,7 +99,7 @@ def with_transpose(
     return result + zeros.ravel()[0]
 
 
-def with_invariant_inputs(function: Callable[..., Result]) -> Callable[..., Result]:
+def with_invariant_inputs[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """For a function that runs diffrax, whose loops refuse values that vary inside `shard_map`.
 
     Given such values, each device works through every device's inputs, and keeps its own result.
@@ -137,7 +127,7 @@ def with_invariant_inputs(function: Callable[..., Result]) -> Callable[..., Resu
     return call
 
 
-def with_forward_mode(tree: Result) -> Result:
+def with_forward_mode[Result](tree: Result) -> Result:
     """Any Runge-Kutta solvers in `tree`, with a loop over stages that has both modes of AD."""
     import diffrax  # Slow to import, and most users of this module do not need it.
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array
 
-from .._core.compiling import Result, compiled, numpy_promotion
+from .._core.compiling import compiled, numpy_promotion
 from .._noise.source import BLOCK, LANE_WIDTH
 
 
@@ -34,7 +34,7 @@ _ROW_COSTS = {4: 0.44, 8: 0.39, 12: 0.34, 16: 0.33}  # On one thread, by the unr
 _DRAWN_AHEAD_COST = 0.55  # Of a row whose normals are stored first, which takes two threads.
 _WRITE_COST = 0.25  # Of the state, after each iteration.
 # XLA shares an iteration between threads only if it has this many draws.
-_THREADED_DRAWS = 2**18 if jax.__version_info__ >= (0, 12) else 2**14
+_THREADED_DRAWS = 2**18
 _SMALL_JOB = 2**18  # Fewer draws would not repay the time that unrolling takes to compile.
 _CACHED_SAVES = 2**18  # So many stay in a core's own cache until they are written out.
 _FEWEST_LANES = 576  # With fewer, an iteration of one row is mostly overhead.
@@ -53,7 +53,7 @@ def _budget() -> _Budget:
     return _CPU_BUDGET if _on_cpu() else _GPU_BUDGET
 
 
-def compiled_kernel(function: Callable[..., Result]) -> Callable[..., Result]:
+def compiled_kernel[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """`compiled`, with the options for a long loop over many lanes."""
     return compiled(function, **KERNEL_OPTIONS)
 

@@ -19,7 +19,7 @@ from jax import lax
 from jaxtyping import Array, Float, UInt32
 from numpy.polynomial import Chebyshev, Polynomial
 
-from .._core.workarounds import computed_together, high_word
+from .._core.workarounds import computed_together
 
 Words = tuple[UInt32[Array, "..."], ...]
 
@@ -52,9 +52,9 @@ def philox(counters: Sequence[Sequence[Any]], key: Sequence[Any]) -> list[Words]
 def _philox_round(state: Words, key: Sequence[Any]) -> Words:
     a, b, c, d = state
     return (
-        high_word(_MULTIPLIERS[1], c) ^ b ^ key[0],
+        lax.mulhi(_MULTIPLIERS[1], c) ^ b ^ key[0],
         _MULTIPLIERS[1] * c,
-        high_word(_MULTIPLIERS[0], a) ^ d ^ key[1],
+        lax.mulhi(_MULTIPLIERS[0], a) ^ d ^ key[1],
         _MULTIPLIERS[0] * a,
     )
 

@@ -178,7 +178,7 @@ def _steps(
     else:
         karras = karras or not (schedule.signal_decays or isinstance(model.schedule, VE))
         times = _grid(model, as_count(steps, "steps", MAX_STEPS), karras)
-    return pairwise(map(Node, *(column.tolist() for column in schedule.at(times))))
+    return pairwise(map(Node, *(column.tolist() for column in schedule.at(times)), strict=True))
 
 
 def _grid(model: ExactModel, count: int, karras: bool) -> Float[np.ndarray, " count+1"]:

@@ -223,10 +223,10 @@ class Schedule(eqx.Module):
         """
         target = as_real(log_snr, "log_snr", float_dtype(log_snr))
         t = _time_at(as_schedule(self), target)
-        if not is_traced(t) and np.isnan(t).any():
+        if not is_traced(t) and (missed := np.isnan(np.asarray(t))).any():
             lowest, highest = self.log_snr([self.t_max, 0.0])
             raise ValueError(
-                f"{self} never has a log-SNR of {target[first_index(np.isnan(t))]:g}. "
+                f"{self} never has a log-SNR of {target[first_index(missed)]:g}. "
                 f"Choose one from {lowest:g} to {highest:g}."
             )
         return t

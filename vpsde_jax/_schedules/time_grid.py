@@ -205,13 +205,13 @@ def default_times(schedule: Schedule) -> Float[np.ndarray, " times"]:
 def usable_end(schedule: Schedule) -> float:
     """`t_max`, or the last default time if β or g is infinite at `t_max`."""
     with jax.enable_x64(True):
-        finite = np.isfinite(as_schedule(schedule).rates(float(schedule.t_max))).all()
-    return float(schedule.t_max if finite else default_times(schedule)[-1])
+        rates = np.asarray(as_schedule(schedule).rates(float(schedule.t_max)))
+    return float(schedule.t_max if np.isfinite(rates).all() else default_times(schedule)[-1])
 
 
 def infinite_rate_error(schedule: Schedule, t: float, who: str, or_else: str = "") -> ValueError:
     """The refusal to step to or from a time at which β or g is infinite."""
-    rate = "β" if np.isinf(schedule.rates(t)[0]) else "g"
+    rate = "β" if np.isinf(float(schedule.rates(t)[0])) else "g"
     return ValueError(
         f"{type(schedule).__name__}'s {rate}(t) is infinite at t = {t:g}, so {who} cannot step "
         f"there. Stay at t = {default_times(schedule)[-1]:g} or earlier{or_else}."

@@ -8,7 +8,7 @@ machine that traced it. Here a failure is a flag.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
@@ -23,13 +23,11 @@ from .brownian import draw_block, normal_from_block
 from .solvers import Normals, Solver
 from .terms import Span
 
-State = TypeVar("State")
-
 _BRANCHING = 16  # A gradient keeps at most so many states for each level of its nested loops.
 _LEAST_STEP = 100  # In roundings, as in diffrax. A shorter last step would interpolate badly.
 
 
-def run_steps(
+def run_steps[State](
     step: Callable[[Int[Array, ""], Array, State, Normals], tuple[Array, State]],
     x: Float[Array, "*shape"],
     memory: State,
@@ -84,7 +82,7 @@ class _Progress(NamedTuple):
     saved: Any  # How many saves are done, and the states there.
 
 
-def run_adaptively(
+def run_adaptively[State](
     terms: diffrax.AbstractTerm,
     solver: Solver,
     controller: Any,
@@ -151,7 +149,7 @@ def _save(curve: Any, saves: Array, until: Float[Array, ""], saved: tuple[Array,
     return _repeat(due, save_next, saved, len(saves))
 
 
-def _chosen(condition: Bool[Array, ""], new: State, old: State) -> State:
+def _chosen[State](condition: Bool[Array, ""], new: State, old: State) -> State:
     return jax.tree.map(partial(jnp.where, condition), new, old)
 
 
@@ -165,7 +163,9 @@ def _with_tolerances_of(controller: Any, solver: Solver) -> Solver:
     return jax.tree.map_with_path(filled, solver)
 
 
-def _repeat(going: Callable[[State], Array], body: Callable, state: State, limit: int) -> State:
+def _repeat[State](
+    going: Callable[[State], Array], body: Callable, state: State, limit: int
+) -> State:
     """A while loop that reverse mode can transpose. It gives up at `limit` turns, or a few more.
 
     Under a vmap it runs until every copy is done, so `body` must do no harm to one that is.
@@ -177,5 +177,5 @@ def _repeat(going: Callable[[State], Array], body: Callable, state: State, limit
     return lax.scan(lambda state, _: (turn(state), None), state, length=length)[0]
 
 
-def _if_any(flag: Bool[Array, ""], change: Callable[[State], State], state: State) -> State:
+def _if_any[State](flag: Bool[Array, ""], change: Callable[[State], State], state: State) -> State:
     return lax.cond(in_any_copy(flag), change, lambda same: same, state)

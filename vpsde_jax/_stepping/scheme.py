@@ -235,8 +235,10 @@ def require_law(
 
 def unsteppable_error(schedule: Schedule, ts: Float[Any, " times"], stepper: Stepper) -> ValueError:
     """Why concrete input gave no finite steps."""
-    can_be_exact = np.isfinite(schedule.variance(ts[-1]))
-    if np.isinf(schedule.rates(ts[-1])).any() and not (stepper.is_exact and can_be_exact):
+    can_be_exact = np.isfinite(float(schedule.variance(ts[-1])))
+    if np.isinf(np.asarray(schedule.rates(ts[-1]))).any() and not (
+        stepper.is_exact and can_be_exact
+    ):
         or_else = ", or pass solver=Exact() (--solver exact)" if can_be_exact else ""
         return infinite_rate_error(schedule, ts[-1], stepper.name, or_else)
     return ValueError(

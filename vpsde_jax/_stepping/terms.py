@@ -92,7 +92,7 @@ def _moving_rates(schedule: Schedule, rates: Any, span: Span) -> tuple[Array, ..
         excess = (integral - lax.stop_gradient(rate) * length) / lax.stop_gradient(length)
         return jnp.where(jumps, rate + excess if fixed else excess, rate)
 
-    return tuple(map(with_jumps, rates, schedule.rates(ends), slopes, integrals))
+    return tuple(map(with_jumps, rates, schedule.rates(ends), slopes, integrals, strict=True))
 
 
 class _AdditiveNoise(diffrax.AbstractTerm):

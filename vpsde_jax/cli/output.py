@@ -54,7 +54,7 @@ def prepare_outputs(options: Command, panels: int) -> list[Any]:
 
 
 def _require_safe(option: str, path: Path, inputs: list[Path]) -> None:
-    folder, suffix = _real(path).parent, path.suffix.lower()
+    folder, suffix = path.resolve().parent, path.suffix.lower()
     if path.is_dir() or not folder.is_dir():
         raise ValueError(f"Cannot write {path}: give a file's name, in a folder that exists.")
     if not _is_stream(path) and not os.access(folder, os.W_OK):
@@ -72,13 +72,13 @@ def _same_output(path: Path, other: Path) -> bool:
     if path.exists() and other.exists():
         return path.samefile(other)
     # On macOS and Windows, names that differ only in case are one file.
-    return str(_real(path)).casefold() == str(_real(other)).casefold()
+    return str(path.resolve()).casefold() == str(other.resolve()).casefold()
 
 
 @contextlib.contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """A temporary path whose content goes to `path` only once it is written in full."""
-    target = _real(path)
+    target = path.resolve()
     parent = Path(tempfile.gettempdir()) if _is_stream(path) else target.parent
     # Once the folder is removed, a writer that is still running cannot make the file again.
     folder = parent / f".vpsde-{os.urandom(8).hex()}"
@@ -95,11 +95,6 @@ def whole_file(path: Path) -> Iterator[Path]:
 def _is_stream(path: Path) -> bool:
     """A device or a pipe, which cannot be replaced."""
     return path.exists() and not path.is_file()
-
-
-def _real(path: Path) -> Path:
-    # Unlike Path.resolve before Python 3.13, this does not raise on a loop of links.
-    return Path(os.path.realpath(path))
 
 
 def save_figure(axes: list[Any], path: Path) -> None:

@@ -50,7 +50,7 @@ def read_run(file: SampleFile) -> StoredRun | None:
         if run["format"] in (1, _FORMAT):
             spacing = "uniform" if run["format"] == 1 else str(run["spacing"])
             return StoredRun(_schedule_in(run), str(run["solver"]), run["steps"], spacing)
-    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+    except AttributeError, KeyError, RecursionError, TypeError, ValueError:
         raise ValueError(f"The run record in {file.path} is damaged. Simulate it again.") from None
     raise ValueError(f"{file.path} has format {run['format']!r}, which needs a newer vpsde.")
 

@@ -195,7 +195,7 @@ def _run_study(
     by_count = dict(zip(listed.tolist(), grids, strict=True))
     # A lone slope cannot show that it has settled, so two counts get unlisted neighbours.
     if len(grids) == 2:
-        for count in (round(np.sqrt(listed.prod())), max(listed[0] - 1, 1)):
+        for count in (round(np.sqrt(listed.prod())), max(int(listed[0]) - 1, 1)):
             places = np.linspace(0, listed[1], count + 1)
             by_count.setdefault(count, np.interp(places, np.arange(listed[1] + 1), grids[1]))
     counts = np.array(sorted(by_count))
@@ -205,7 +205,7 @@ def _run_study(
     with jax.enable_x64(True), np.errstate(over="ignore", invalid="ignore"):
         if not can_step(schedule, ts, stepper):
             raise unsteppable_error(schedule, ts, stepper)
-        for index, count in enumerate(counts):
+        for index, count in enumerate(counts.tolist()):
             scheme, truth = coupled_steps(schedule, stepper, by_count[count])
             stiff[index], unstable[index] = _stability(scheme, truth)
             results.append(measure(scheme, truth, start))

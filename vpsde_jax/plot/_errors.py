@@ -248,7 +248,7 @@ def _draw_slopes(ax: "Axes", lines: list["Line2D"], orders: list[float]) -> None
 
 def _finish(ax: "Axes", lines: list["Line2D"], xlabel: str) -> "Axes":
     # A logarithmic axis needs at least one point.
-    if any(np.isfinite(line.get_ydata()).any() for line in ax.lines):
+    if any(np.isfinite(np.asarray(line.get_ydata())).any() for line in ax.lines):
         ax.set(xscale="log", yscale="log")
         show_ticks(ax.xaxis)
         show_ticks(ax.yaxis)

@@ -338,10 +338,10 @@ def nan_where_refused(result: Array, valid: Array, refusals: Refusals, inputs: A
 
 def finite_or_refused(result: Array, refusals: Refusals, otherwise: str, **words: Any) -> Array:
     """Raise the first refusal that applies, or `otherwise`, if a concrete result is not finite."""
-    if is_traced(result) or np.isfinite(result).all():
+    if is_traced(result) or (finite := np.isfinite(np.asarray(result))).all():
         return result
-    not_finite = ~np.isfinite(result).reshape(len(result), -1).all(axis=1)
-    reasons = [*refusals.items(), (otherwise, not_finite)]
+    not_finite = ~finite.reshape(len(result), -1).all(axis=1)
+    reasons: list[tuple[str, Any]] = [*refusals.items(), (otherwise, not_finite)]
     message, states = next(reason for reason in reasons if np.any(reason[1]))
     raise ValueError(message.format(state=np.argmax(states), **words))
 
@@ -403,7 +403,8 @@ def _in_order(xp: Any, ts: Float[Any, " saves"], ends: Float[Any, "2"]) -> Bool[
 
 
 def require_finite_noise(schedule: Schedule, ends: Float[Any, "2"]) -> None:
-    if not is_traced(sigma := Schedule.sigma(schedule, ends)) and np.isinf(sigma).any():
+    sigma = Schedule.sigma(schedule, ends)
+    if not is_traced(sigma) and np.isinf(np.asarray(sigma)).any():
         raise ValueError(
             f"σ is infinite at t = {np.max(ends):g} on {schedule}, so the state has no law there. "
             "Stop short of that, or use a process whose σ stays finite, such as the one that it "
@@ -419,7 +420,7 @@ def _require_fit(schedule: Schedule, ends: Float[Any, "2"], solver: Solver, nois
             "flow, reverse.exact_flow."
         )
     rates = schedule.rates(ends)
-    if not is_traced(rates) and (infinite := np.isinf(rates).any(axis=0)).any():
+    if not is_traced(rates) and (infinite := np.isinf(np.asarray(rates)).any(axis=0)).any():
         raise infinite_rate_error(schedule, ends[infinite][0], name_of(solver))
     # A solver for SDEs declares that it takes a drift and a noise. Runge-Kutta solvers take any.
     if noisy or not isinstance(solver, Solver) or isinstance(solver, diffrax.AbstractRungeKutta):

@@ -69,7 +69,7 @@ class Reference(NamedTuple):
     @property
     def defined(self) -> Bool[np.ndarray, " times"]:
         """Where the coefficients are finite, however they are rounded."""
-        return np.asarray(np.isfinite([self.exact, self.low, self.high]).all(axis=(0, 1)))
+        return np.isfinite(np.stack([self.exact, self.low, self.high])).all(axis=(0, 1))
 
     def take(self, indices: Int[np.ndarray, " n"]) -> "Reference":
         return Reference(*(values[..., indices] for values in self))

@@ -277,9 +277,10 @@ def _between_times(evidence: Evidence, allowed: Allowance) -> Iterator[Finding]:
     columns = min(len(times), _MOST_COLUMNS)
     correlation, first, second = closest_pair(unit_columns(new[:, :columns]))
     excess = max(abs(correlation) - max(slack[first], slack[second]), 0)
+    one, other = (law.place(int(times[column])) for column in (first, second))
     message = (
-        f"the covariance between times is wrong: the noise gained {law.place(times[first])} and "
-        f"{law.place(times[second])} has a correlation of {correlation:.3g}"
+        f"the covariance between times is wrong: the noise gained {one} and "
+        f"{other} has a correlation of {correlation:.3g}"
     )
     score = float(correlation_score(excess, freedom - 1))
     yield Finding("times", score, columns * (columns - 1) // 2, message)

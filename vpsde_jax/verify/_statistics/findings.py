@@ -74,7 +74,7 @@ class Tiling(NamedTuple):
         """The average of `values` in each box."""
         sums = values.reshape(-1, *self.shape)
         # The widest first, since that leaves the least to add up.
-        for axis in np.argsort(self.widths)[::-1]:
+        for axis in np.argsort(self.widths)[::-1].tolist():
             width, starts = self.widths[axis], self._starts(axis)
             if width == 1:
                 break
