@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Integer
+lazy import diffrax
 
 from .meshes import varying_axes, varying_like
 
@@ -129,7 +130,6 @@ def with_invariant_inputs[Result](function: Callable[..., Result]) -> Callable[.
 
 def with_forward_mode[Result](tree: Result) -> Result:
     """Any Runge-Kutta solvers in `tree`, with a loop over stages that has both modes of AD."""
-    import diffrax  # Slow to import, and most users of this module do not need it.
 
     def has_stages(node: Any) -> bool:
         # isinstance would also be true of a wrapper around one.

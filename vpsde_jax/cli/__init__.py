@@ -20,7 +20,7 @@ from typing import Annotated
 
 import typer
 
-from .. import __version__
+from .._version import __version__
 from .options import Audit, Check, Command, Converge, Schedule, Simulate, Verify
 from .process import run, stop_on_signals
 

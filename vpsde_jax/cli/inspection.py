@@ -1,6 +1,6 @@
 """The commands that look at what exists: `check`, `audit` and `schedule`.
 
-They need no solver, so nothing at the top of this file may import diffrax, which is slow to load.
+They seldom need a solver, so whatever imports diffrax, which is slow to load, is imported lazily.
 """
 
 import dataclasses
@@ -19,6 +19,9 @@ from .options import DEFAULT_SCHEDULE, Audit, Check, Schedule
 from .output import prepare_outputs, progress_bar, result_of, save_figure
 from .process import Result
 from .stored_run import StoredRun, read_run
+lazy from .._stepping.scheme import DEFAULT_STEPS
+lazy from ..verify._moments import default_euler_is_within
+lazy from ..verify._schedulers.pipeline import load_scheduler
 
 # The times that `schedule` prints by default, as shares of the whole span.
 _FRACTIONS = (0, 0.001, 0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99, 1)
@@ -95,18 +98,11 @@ def _given_or_stored(text: str | None, name: str, file: SampleFile) -> np.ndarra
 
 def _is_accurate(run: StoredRun, x0: np.ndarray, ts: np.ndarray, options: Check) -> bool:
     """Whether the run took the default Euler steps, and their exact bias is within tolerance."""
-    # These import diffrax.
-    from .._stepping.scheme import DEFAULT_STEPS
-    from ..verify._moments import default_euler_is_within
-
     is_default = (run.solver, run.steps, run.spacing) == ("Euler", DEFAULT_STEPS, "uniform")
     return is_default and default_euler_is_within(run.schedule, x0, ts, options.tolerance)
 
 
 def audit(options: Audit) -> Result:
-    # This imports the whole of the sampler verdict, which the other commands need not wait for.
-    from ..verify._schedulers.pipeline import load_scheduler
-
     counts = None if options.steps is None else parsing.parse_counts(options.steps)
     axes = prepare_outputs(options, panels=1)
     try:

@@ -14,6 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+lazy from rich.console import Console
+lazy from rich.progress import Progress
+
 import vpsde_jax as vp
 
 from .options import Command
@@ -108,10 +111,6 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return
-    # rich is slow to import, and a script's run does not need it.
-    from rich.console import Console
-    from rich.progress import Progress
-
     bar = Progress(console=Console(stderr=True), transient=True)
     # The bar hides the terminal's cursor until it stops.
     with undone_on_stop(bar.start, bar.stop):

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+lazy import diffrax
 
 import vpsde_jax as vp
 
@@ -132,8 +133,6 @@ def _likeness_to_another_column(betas: np.ndarray) -> str | None:
 
 
 def parse_solver(text: str) -> Any:
-    import diffrax  # Slow to import, and `schedule` and most uses of `check` do not need it.
-
     name = _choose("solver", text, _SOLVERS)
     return vp.Exact() if name == "Exact" else getattr(diffrax, name)()
 

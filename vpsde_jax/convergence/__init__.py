@@ -9,7 +9,10 @@
 # - _study.py: `Study`, which both return, and the one estimator of an order.
 # - _bias.py: what accuracy costs, in steps (`steps_needed`) and in time (`seconds`).
 
-import lazy_loader
+# A study of a NumPy sampler then imports no diffrax.
+lazy from ._bias import seconds, steps_needed
+lazy from ._sampler import sampler
+lazy from ._solver import exact, sampled
+lazy from ._study import Study
 
-# The public names are listed in __init__.pyi. A study of a NumPy sampler then imports no diffrax.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = ["Study", "exact", "sampled", "sampler", "seconds", "steps_needed"]

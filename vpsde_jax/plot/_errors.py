@@ -1,27 +1,23 @@
 """Errors: a study's against its cost, a sampler's call by call, and a loss's weights on them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.lines import Line2D
 
 from .._core.inputs import Numbers, on_host
 from ..convergence._study import Study
 from ..verify._report import Report
 from ._layout import add_legend, add_title, legend, show_ticks, style_of, subplots
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.lines import Line2D
-
 ErrorKind = Literal["strong", "weak"]
 Studies = Study | Sequence[Study] | Mapping[str, Study]
 
 
-def convergence(
-    studies: Studies, kind: ErrorKind | None = None, ax: "Axes | None" = None
-) -> "Axes":
+def convergence(studies: Studies, kind: ErrorKind | None = None, ax: Axes | None = None) -> Axes:
     """Error against steps, or for samplers against model calls, with a slope for each order.
 
     Unstable counts and errors of 0 are left out. A sampled error has a bar for its interval.
@@ -50,8 +46,8 @@ def cost(
     studies: Studies,
     seconds: Sequence[Numbers],
     kind: ErrorKind | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Error against measured time.
 
     Args:
@@ -78,7 +74,7 @@ def cost(
     return _finish(ax, _draw_errors(ax, labels, listed, xs, kind), "seconds")
 
 
-def trace(report: Report, ax: "Axes | None" = None) -> "Axes":
+def trace(report: Report, ax: Axes | None = None) -> Axes:
     """A sampler's signal and noise on one-point data, against those that each call names.
 
     Args:
@@ -117,9 +113,7 @@ def trace(report: Report, ax: "Axes | None" = None) -> "Axes":
     return legend(ax)
 
 
-def loss(
-    reports: Report | Sequence[Report] | Mapping[str, Report], ax: "Axes | None" = None
-) -> "Axes":
+def loss(reports: Report | Sequence[Report] | Mapping[str, Report], ax: Axes | None = None) -> Axes:
     """Each loss's weight on the error in ε, times its density of times, over the log-SNR.
 
     Every curve is scaled to 1 at a log-SNR of 0. Losses with one curve have one objective.
@@ -189,8 +183,8 @@ def _as_kind(kind: ErrorKind | None, studies: list[Study]) -> ErrorKind:
 
 
 def _draw_errors(
-    ax: "Axes", labels: list[str], studies: list[Study], xs: list[np.ndarray], kind: ErrorKind
-) -> list["Line2D"]:
+    ax: Axes, labels: list[str], studies: list[Study], xs: list[np.ndarray], kind: ErrorKind
+) -> list[Line2D]:
     lines = []
     for label, study, x in zip(labels, studies, xs, strict=True):
         error, order = getattr(study, f"{kind}_error"), getattr(study, kind)
@@ -226,7 +220,7 @@ def _bounds(study: Study, kind: ErrorKind) -> Float[np.ndarray, "counts 2"]:
     return np.column_stack([least.sum(axis=0), most.sum(axis=0)])
 
 
-def _draw_slopes(ax: "Axes", lines: list["Line2D"], orders: list[float]) -> None:
+def _draw_slopes(ax: Axes, lines: list[Line2D], orders: list[float]) -> None:
     """One grey line for each order, under the end of the lowest curve that has that order."""
     curves: dict[float, list[np.ndarray]] = {}
     for line, order in zip(lines, orders, strict=True):
@@ -246,7 +240,7 @@ def _draw_slopes(ax: "Axes", lines: list["Line2D"], orders: list[float]) -> None
         ax.plot(x, error / 2 * (last / x) ** slope, color="0.3", lw=1, dashes=dashes, label=label)
 
 
-def _finish(ax: "Axes", lines: list["Line2D"], xlabel: str) -> "Axes":
+def _finish(ax: Axes, lines: list[Line2D], xlabel: str) -> Axes:
     # A logarithmic axis needs at least one point.
     if any(np.isfinite(np.asarray(line.get_ydata())).any() for line in ax.lines):
         ax.set(xscale="log", yscale="log")

@@ -4,15 +4,16 @@ import importlib
 import weakref
 from collections.abc import Sequence
 from textwrap import fill
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from matplotlib import ticker
+lazy from matplotlib.axes import Axes
+lazy from matplotlib.axis import Axis
+lazy from matplotlib.font_manager import FontProperties
+lazy from matplotlib.legend import Legend
+lazy from matplotlib.lines import Line2D
 
 from .._core.inputs import as_count
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.axis import Axis
-    from matplotlib.legend import Legend
-    from matplotlib.lines import Line2D
 
 _WIDTH, _HEIGHT = 5.4, 4.8  # One panel with its legend, in inches.
 _MOST_PANELS = 100  # A limit on work.
@@ -33,7 +34,7 @@ _NAMES: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 _STYLES: weakref.WeakKeyDictionary[Any, dict[Any, int]] = weakref.WeakKeyDictionary()
 
 
-def subplots(columns: int = 1) -> list["Axes"]:
+def subplots(columns: int = 1) -> list[Axes]:
     """A row of Axes on a new figure, with room below each for its legend.
 
     Args:
@@ -55,7 +56,7 @@ def subplots(columns: int = 1) -> list["Axes"]:
     return list(axes[0])
 
 
-def style_of(ax: "Axes", name: str) -> dict[str, Any]:
+def style_of(ax: Axes, name: str) -> dict[str, Any]:
     """The next colour, line and marker of the cycle, or those that `name` has in another panel."""
     names, styles = _NAMES.setdefault(ax, []), _STYLES.setdefault(ax.get_figure(root=True), {})
     names.append(name)
@@ -71,10 +72,8 @@ def style_of(ax: "Axes", name: str) -> dict[str, Any]:
     }
 
 
-def show_ticks(axis: "Axis") -> None:
+def show_ticks(axis: Axis) -> None:
     """Give a logarithmic axis at least three labelled ticks, even within one power of ten."""
-    from matplotlib import ticker
-
     low, high = sorted(axis.get_view_interval())
 
     def has_enough() -> bool:
@@ -93,13 +92,13 @@ def show_ticks(axis: "Axis") -> None:
         axis.set_minor_locator(ticker.NullLocator())
 
 
-def add_title(ax: "Axes", title: str) -> None:
+def add_title(ax: Axes, title: str) -> None:
     """Below any other title that the Axes have."""
     if (wrapped := fill(title, _TITLE_CHARACTERS)) not in ax.get_title():
         ax.set_title(f"{ax.get_title()}\n{wrapped}".strip(), fontsize="medium", **_AS_TYPED)
 
 
-def legend(ax: "Axes") -> "Axes":
+def legend(ax: Axes) -> Axes:
     """Put the legend below the Axes, where it covers no data. Labels show as typed.
 
     The other functions do this themselves. Call it after you add a curve of your own.
@@ -113,10 +112,8 @@ def legend(ax: "Axes") -> "Axes":
     return add_legend(ax, [])
 
 
-def add_legend(ax: "Axes", lines: Sequence["Line2D"]) -> "Axes":
+def add_legend(ax: Axes, lines: Sequence[Line2D]) -> Axes:
     """As `legend`. It lists `lines` even if matplotlib would hide them, for a leading _."""
-    from matplotlib.font_manager import FontProperties
-
     earlier = ax.get_legend()
     listed = set() if earlier is None else {text.get_text() for text in earlier.get_texts()}
     usual = ax.get_legend_handles_labels()[0]
@@ -128,7 +125,7 @@ def add_legend(ax: "Axes", lines: Sequence["Line2D"]) -> "Axes":
 
     labels = [str(handle.get_label()) for handle in handles]
 
-    def draw(columns: int, scale: float = 1.0) -> "Legend":
+    def draw(columns: int, scale: float = 1.0) -> Legend:
         box = ax.legend(
             handles,
             labels,
@@ -154,7 +151,7 @@ def add_legend(ax: "Axes", lines: Sequence["Line2D"]) -> "Axes":
     return ax
 
 
-def _make_room(ax: "Axes", box: "Legend") -> None:
+def _make_room(ax: Axes, box: Legend) -> None:
     """A layout engine does this itself. Without one, the legend takes its room from the Axes."""
     figure: Any = ax.get_figure(root=True)
     if figure.get_layout_engine() is None and (cell := ax.get_subplotspec()) is not None:

@@ -1,17 +1,15 @@
 """A forward process against time: its schedule, and samples beside the closed form."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from .._core.inputs import Numbers, on_host
 from .._schedules.base import Schedule, as_schedule
 from ..verify._comparison import has_own_starts
 from ._layout import add_legend, add_title, legend, show_ticks, style_of, subplots
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 Quantity = Literal["beta", "alpha_bar", "sigma", "diffusion", "log_snr"]
 
@@ -25,8 +23,8 @@ _POINTS = 1001  # On an exact curve: about one for each pixel.
 
 @on_host
 def schedules(
-    named: Mapping[str, Schedule], quantity: Quantity = "alpha_bar", ax: "Axes | None" = None
-) -> "Axes":
+    named: Mapping[str, Schedule], quantity: Quantity = "alpha_bar", ax: Axes | None = None
+) -> Axes:
     """One curve for each schedule, from t = 0 to its `t_max`.
 
     Args:
@@ -73,8 +71,8 @@ def schedules(
 
 @on_host
 def paths(
-    samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers, ax: "Axes | None" = None
-) -> "Axes":
+    samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers, ax: Axes | None = None
+) -> Axes:
     """The first coordinate of up to 30 paths, over the exact mean and ±2σ.
 
     Args:
@@ -104,8 +102,8 @@ def paths(
 
 @on_host
 def moments(
-    samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers, ax: "Axes | None" = None
-) -> "Axes":
+    samples: Numbers, schedule: Schedule, x0: Numbers, ts: Numbers, ax: Axes | None = None
+) -> Axes:
     """The sample mean and variance of the first coordinate, on the closed form's curves.
 
     Args:

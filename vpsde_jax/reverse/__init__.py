@@ -9,7 +9,9 @@
 # - _likelihood.py: `log_prob`, which adds up the divergence along the default flow.
 # - _reference.py: `exact_flow`, a mixture's true flow, against which samplers are judged.
 
-import lazy_loader
+# A study of a NumPy sampler then imports no diffrax.
+lazy from ._likelihood import log_prob
+lazy from ._reference import exact_flow
+lazy from ._solve import flow, sample
 
-# The public names are listed in __init__.pyi. A study of a NumPy sampler then imports no diffrax.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = ["exact_flow", "flow", "log_prob", "sample"]

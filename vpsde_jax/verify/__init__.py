@@ -17,7 +17,26 @@ linear, so their coefficients are read off and compared to rounding.
 # _sampler.py     `sampler`: a reverse sampler.
 # _schedulers/    `scheduler`: a scheduler of diffusers.
 
-import lazy_loader
+# Most verdicts need no diffrax, which is slow to load.
+lazy from ._comparison import Comparison, compare
+lazy from ._formulas.verdict import formula, noising
+lazy from ._losses.verdict import loss
+lazy from ._moments import moments
+lazy from ._report import Report
+lazy from ._sampler import ExactModel, sampler
+lazy from ._samples import samples
+lazy from ._schedulers.audit import scheduler
 
-# The public names are listed in __init__.pyi. Most verdicts need no diffrax, which is slow to load.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = [
+    "Comparison",
+    "ExactModel",
+    "Report",
+    "compare",
+    "formula",
+    "loss",
+    "moments",
+    "noising",
+    "sampler",
+    "samples",
+    "scheduler",
+]

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import jax
 
-from .. import __version__
 from .._core.formatting import Row, format_table, format_value, json_ready
+from .._version import __version__
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Cause = Literal[

@@ -5,12 +5,13 @@ the rest: `gather_evidence` reads them, and `judge` tests what was read.
 """
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
+lazy import diffrax
 
 from .._core.files import SampleFile
 from .._core.inputs import Numbers, as_state, from_torch, is_traced, require_real
@@ -22,10 +23,9 @@ from ._report import Report, run_settings
 from ._statistics.evidence import Slopes, Starts, chunks_of, gather_evidence
 from ._statistics.law import Law, Standard, spacing_of
 from ._statistics.verdict import judge
-
-if TYPE_CHECKING:
-    from .._kernel.moments import Progress
-    from .._stepping.solvers import Solver
+lazy from .._kernel.moments import Progress
+lazy from .._kernel.simulate import prepare
+lazy from .._stepping.solvers import Solver, name_of
 
 _PRECISION_PATHS = 1024  # Enough to tell whether the samples were once in half precision.
 
@@ -37,11 +37,11 @@ def samples(
     ts: Numbers,
     *,
     trajectories: bool = False,
-    solver: "Solver | None" = None,
+    solver: Solver | None = None,
     steps: StepsLike | None = None,
     tolerance: float = 0.05,
     false_alarm: float = 1e-6,
-    progress: "Progress | None" = None,
+    progress: Progress | None = None,
 ) -> Report:
     """Judge anyone's samples of the forward process. It cannot be traced.
 
@@ -124,15 +124,9 @@ def save_times(schedule: Schedule, ts: Numbers) -> Float[np.ndarray, " times"]:
 
 
 def _scheme(
-    schedule: Schedule, x0: Any, times: np.ndarray, steps: StepsLike, solver: "Solver | None"
+    schedule: Schedule, x0: Any, times: np.ndarray, steps: StepsLike, solver: Solver | None
 ) -> tuple[Law, str]:
     """The scheme's law, and its solver's name."""
-    # diffrax is slow to import, and the closed form does not need it.
-    import diffrax
-
-    from .._kernel.simulate import prepare
-    from .._stepping.solvers import name_of
-
     solver = diffrax.Euler() if solver is None else solver
     with jax.enable_x64(True):
         plan = prepare(schedule, x0, times, steps, solver, stable_only=False)

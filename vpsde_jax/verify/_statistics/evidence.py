@@ -9,7 +9,7 @@ their starts. The second moves each path to the starts' centre, so that all have
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int, UInt, UInt64
@@ -19,9 +19,7 @@ from ..._core.inputs import first_index
 from ..._laws.moments import Moments
 from .findings import Finding
 from .law import Law, Standard
-
-if TYPE_CHECKING:
-    from ..._kernel.moments import Progress
+lazy from ..._kernel.moments import Progress
 
 # Limits on memory, in numbers: for a chunk, and for the first paths, usually and at most.
 _CHUNK_NUMBERS, _HEAD_NUMBERS, _LARGEST_HEAD = 2**20, 2**22, 2**26
@@ -225,7 +223,7 @@ def gather_evidence(
 
 
 def chunks_of(
-    samples: np.ndarray | SampleFile, progress: "Progress | None" = None
+    samples: np.ndarray | SampleFile, progress: Progress | None = None
 ) -> Iterator[np.ndarray]:
     """The samples, a few whole paths at a time."""
     total, paths = samples.shape[0], max(_CHUNK_NUMBERS // int(np.prod(samples.shape[1:])), 1)

@@ -6,7 +6,7 @@ and keep their precision whatever JAX's mode.
 """
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,8 @@ from jaxtyping import Bool, Float
 from ..._core.inputs import as_fraction
 from ..._laws.closed_form import marginals
 from ..._schedules.base import Schedule
-
-if TYPE_CHECKING:
-    from ..._kernel.simulate import Plan
+lazy from ..._kernel.simulate import Plan
+lazy from ...convergence._bias import relative_bias
 
 # Up to this many coordinates a pass vouches for each. For more, that would take too many paths.
 _MOST_UNPOOLED = 16
@@ -73,7 +72,7 @@ class Law:
         return cls(times, x0.shape, np.outer(factor, np.asarray(x0, np.float64)), std, factor)
 
     @classmethod
-    def of_scheme(cls, plan: "Plan", times: Float[np.ndarray, " times"]) -> "Law":
+    def of_scheme(cls, plan: Plan, times: Float[np.ndarray, " times"]) -> "Law":
         fields = (plan.laws.factor, np.sqrt(plan.laws.variance), plan.means)
         factor, std, means = (np.asarray(field, np.float64) for field in fields)
         return cls(times, means.shape[1:], means.reshape(len(times), -1), std, factor)
@@ -113,9 +112,6 @@ class Law:
 
     def bias(self, exact: "Law") -> Float[np.ndarray, "2 times size"]:
         """The errors of this law's mean and std, in the exact σ. An overflow is infinite."""
-        # This loads diffrax, which is slow. Only a scheme has a bias, and it has loaded it already.
-        from ...convergence._bias import relative_bias
-
         bias = relative_bias(
             self.mean - exact.mean, self.std[:, None] ** 2, exact.std[:, None] ** 2
         )
