@@ -24,7 +24,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._core.affine import AffineMap
 from .._core.compiling import compiled
-from .._core.numerics import nan_unless
+from .._core.numerics import counts_up_to, nan_unless
 from .._schedules.base import Schedule
 from .diagonal import Posterior, posterior
 
@@ -129,7 +129,9 @@ def _average_over_components(
         return (top, jax.tree.map(lambda a, b: old * a + new * b, sums, values)), None
 
     # Terms of weight 0 come last, or the limit on their exponent could bind below the true peak.
-    numbers = jnp.argsort(~present, stable=True)
+    # With `argsort` here, XLA:CPU takes a quarter longer over a solver's loop.
+    ranks = jnp.cumsum(jnp.concatenate([present, ~present]))
+    numbers = counts_up_to(ranks, len(present)) % len(present)
     (peak, (total, sums)), _ = jax.lax.scan(add_term, term(numbers[0]), numbers[1:])
     log_density = (peak + jnp.log(total)).reshape(x.shape[:-1])
     return log_density, jax.tree.map(lambda value: value / total, sums)
