@@ -90,14 +90,14 @@ def with_transpose(
     uses its matrix only for derivatives in the matrix itself.
     """
     fixed, x = jax.tree.map(lambda leaf: varying_like(leaf, like), (fixed, x))
-    # A solve maps a space to itself, so each side has a spare half. JAX 0.10 needs both in use.
-    zeros, result = lax.custom_linear_solve(
+    # A solve maps a space to itself, so each side has a spare half.
+    _, result = lax.custom_linear_solve(
         lambda both: both,
-        (x, jnp.full_like(like, x.ravel()[0])),
+        (x, jnp.zeros_like(like)),
         solve=lambda _, both: (jnp.zeros_like(both[0]), linear(*fixed, both[0])),
         transpose_solve=lambda _, both: (transpose(*fixed, both[1]), jnp.zeros_like(both[1])),
     )
-    return result + zeros.ravel()[0]
+    return result
 
 
 def with_invariant_inputs[Result](function: Callable[..., Result]) -> Callable[..., Result]:
