@@ -63,6 +63,8 @@ TRACEABLE = {
         vp.verify.compare(x[:, None], LINEAR, x[:, 0].sum() + jnp.ones(2), [1]).mean_z
     ),
     "reverse": lambda x, key: vp.reverse.sample(LINEAR, score, x, 1.0, 0.1, key=key, steps=2),
+    "flow": lambda x, key: vp.reverse.flow(LINEAR, lambda x, t: -2 * x, x, 1.0, 0.1),
+    "log_prob": lambda x, key: vp.reverse.log_prob(LINEAR, lambda x, t: -x, x),
     "mixture": lambda x, key: DATA.sample(key, 3) + DATA.log_prob(x).sum(),
 }
 CALLS = TRACEABLE | {
