@@ -31,7 +31,7 @@ def fusions(function, *args):
 
 @on_cpu
 @pytest.mark.fully_compiled
-def test_drawn_once_and_kept_apart_are_needed():
+def test_drawn_once_is_needed():
     def shares_the_sine(draw):
         def run(x, number, scale):
             return scale * draw(x, number, scale)
@@ -43,8 +43,7 @@ def test_drawn_once_and_kept_apart_are_needed():
         return jnp.sin(x)
 
     assert shares_the_sine(workarounds.drawn_once(sine, sine, lambda same: same))
-    if jax.__version_info__ < (0, 11):
-        assert not shares_the_sine(lambda x, *_: jax.lax.optimization_barrier(jnp.sin(x)))
+    assert not shares_the_sine(sine)
 
 
 @on_cpu

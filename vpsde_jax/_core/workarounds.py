@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Integer
+from jaxtyping import Array, Float
 lazy import diffrax
 
 from .meshes import varying_axes, varying_like
@@ -59,22 +59,10 @@ def drawn_once[Result](
             axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped[:2]))
             normals = jax.vmap(fused, axes)(source, number)
         else:
-            normals = unpack(kept_apart(stored(source, number), number))
+            normals = unpack(lax.optimization_barrier(stored(source, number)))
         return normals, jax.tree.map(lambda _: any_mapped, normals)
 
     return draw
-
-
-def kept_apart[Result](values: Result, number: Integer[Array, ""]) -> Result:
-    """The values, stored before they are used. `number` should be known only at run time.
-
-    XLA:CPU may fuse across an optimization_barrier, but not across a branch that is always taken.
-    """
-    values = lax.optimization_barrier(values)
-    if jax.default_backend() != "cpu":
-        return values
-    zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-    return lax.cond((number | 1) != 0, lambda same: same, zeros, values)
 
 
 def with_transpose(

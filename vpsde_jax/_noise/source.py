@@ -26,7 +26,6 @@ from jax import lax
 from jaxtyping import Array, Complex, Float, Int, PRNGKeyArray, UInt32
 
 from .._core.compiling import numpy_promotion
-from .._core.workarounds import kept_apart
 from .generators import Words, box_muller, philox, threefry
 
 BLOCK = 4  # Consecutive draws that one Philox call yields.
@@ -135,7 +134,7 @@ def standard_normal(
     def draw(keys: UInt32[Array, "*keys words"], number: Int[Array, ""]) -> Float[Array, "..."]:
         source = NoiseSource.of(jnp.unstack(keys, axis=-1), size)
         # Otherwise XLA would do the work in the caller's layout.
-        lanes = kept_apart(source.draw(stream, number, dtype), number)
+        lanes = lax.optimization_barrier(source.draw(stream, number, dtype))
         return from_lanes(lanes, keys[..., 0].size * size).reshape(keys.shape[:-1] + shape)
 
     # Under a vmap over keys, all of their lanes go in one layout, and not in a padded one each.
@@ -182,7 +181,7 @@ class PathKeys:
         if self.source.ndim > 1:
             words = jnp.unstack(self.source[numbers], axis=-1)
         elif self.kind == "threefry2x32":
-            words = kept_apart(threefry((np.uint32(0), numbers), self.source), self.first)
+            words = lax.optimization_barrier(threefry((np.uint32(0), numbers), self.source))
         else:
             key = jax.random.wrap_key_data(self.source, impl=self.kind)
             fold_in = jax.vmap(jax.vmap(functools.partial(jax.random.fold_in, key)))

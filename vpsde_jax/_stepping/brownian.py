@@ -14,7 +14,6 @@ from jaxtyping import Array, Complex, Float, Int, PRNGKeyArray, UInt32
 from .._core.compiling import numpy_promotion
 from .._core.inputs import Numbers, as_finite, as_key, float_dtype, is_traced
 from .._core.numerics import epsilon, safe_sqrt
-from .._core.workarounds import kept_apart
 from .._noise.source import BLOCK, NoiseSource, Stream, from_lanes, standard_normal, to_lanes
 
 
@@ -41,7 +40,8 @@ def draw_block(
         if keys.ndim == 1:
             return pairs
         # Under a vmap, the lanes of all the keys are drawn in one layout, and then dealt out.
-        flat = (from_lanes(pair, keys[..., 0].size * size) for pair in kept_apart(pairs, block))
+        stored = jax.lax.optimization_barrier(pairs)
+        flat = (from_lanes(pair, keys[..., 0].size * size) for pair in stored)
         return [to_lanes(pair.reshape(*keys.shape[:-1], size)) for pair in flat]
 
     draw.def_vmap(lambda _, __, keys, block: (draw(keys, block), [True, True]))
