@@ -171,6 +171,12 @@ def seeded(write):
     return lambda network, x0: write(np.random.default_rng(1))(network, x0)
 
 
+def test_wrong_noise_on_a_table_is_placed_by_its_index(rng):
+    diagnosis = judged(on_table(bug="Laplace"), rng).diagnosis
+    assert "at index " in diagnosis
+    assert "t = " not in diagnosis
+
+
 def test_a_loss_that_repeats_its_draws_is_judged_alike():
     options = {"predicts": "noise", "weight": lambda snr: capped(snr) / snr}
     right, wrong = (

@@ -148,7 +148,8 @@ def _wrong_noise(stand_in: StandIn, batch: Batch) -> str | None:
     first, second = (batch.xt[row] / batch.sigma[row] for row in np.sort(rows)[:2])
     if np.allclose(first, second, ALLOWANCE):
         return "the examples of a batch share it"
-    return report.message.removeprefix("Mismatch: ").removesuffix(".").replace("path", "example")
+    message = report.message.removeprefix("Mismatch: ").removesuffix(".").replace("path", "example")
+    return message.replace("t = ", "index ") if stand_in.host.entries else message
 
 
 def _in_general(stand_in: StandIn, signal: Batch, slopes: Column) -> str:
